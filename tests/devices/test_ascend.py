@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from meshwright.devices import Device, supports_bfloat16, survey
+from meshwright.devices import Device, collective_dtypes, supports_bfloat16, survey
 from meshwright.devices.ascend import smi
 
 SAMPLES = Path(__file__).parents[3] / "shared/data/npu-smi"
@@ -152,3 +152,21 @@ def test_a_broken_runtime_costs_a_warning(machine, fault, timeout, warning):
 )
 def test_bfloat16_goes_by_the_whole_name(soc, supported):
     assert supports_bfloat16(Device("ascend", 0, "0", soc)) is supported
+
+
+@pytest.mark.parametrize(
+    ("soc", "extra"),
+    [
+        ("Ascend910B", {"int64"}),
+        ("Ascend310P3", {"int16"}),
+        ("Ascend910B3", {"int16", "int64", "bfloat16"}),
+        ("Ascend910_9382", {"int16", "int64", "bfloat16"}),
+        ("Ascend NPU", set()),
+    ],
+)
+def test_what_hccl_reduces(soc, extra):
+    assert collective_dtypes(Device("ascend", 0, "0", soc)) == {"int8", "int32", "float16", "float32"} | extra
+
+
+def test_other_collectives_reduce_anything():
+    assert collective_dtypes(Device("cuda", 0, "0", "NVIDIA H100")) is None

@@ -1,7 +1,7 @@
 """What this machine can compute on, and which of it this process may use. Never imports torch."""
 
 from meshwright.devices.host import cpu_budget, host_memory_available
-from meshwright.devices.listing import Listing, supports_bfloat16, survey, visible_devices
+from meshwright.devices.listing import Listing, collective_dtypes, supports_bfloat16, survey, visible_devices
 from meshwright.devices.masks import Hidden, Mask
 from meshwright.devices.model import Device
 from meshwright.devices.probe import Probe
@@ -16,6 +16,7 @@ __all__ = [
     "Mask",
     "Probe",
     "Vendor",
+    "collective_dtypes",
     "cpu_budget",
     "host_memory_available",
     "set_visible_ids",

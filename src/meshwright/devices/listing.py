@@ -61,3 +61,8 @@ def visible_devices() -> list[Device]:
 
 def supports_bfloat16(device: Device) -> bool:
     return registry.vendor(device.kind).bfloat16(device)
+
+
+def collective_dtypes(device: Device) -> frozenset[str] | None:
+    """The dtypes that the device's collectives can reduce, by names such as `"float32"`. `None` is any."""
+    return registry.vendor(device.kind).collective_dtypes(device)

@@ -23,6 +23,8 @@ class Vendor:
     masks: tuple[Mask, ...] = ()
     """Applied in order. Each numbers the devices that the one before it left."""
     bfloat16: Callable[[Device], bool] = lambda device: True
+    collective_dtypes: Callable[[Device], frozenset[str] | None] = lambda device: None
+    """The names of the dtypes that the collectives can reduce, or `None` for any."""
     ray_resource: str | None = None
     paddle_type: str | None = None
     """The middle of `FLAGS_selected_<type>s`."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from meshwright.devices import host
 from meshwright.devices.ascend import smi
+from meshwright.devices.ascend.chips import has_bfloat16, hccl_dtypes
 from meshwright.devices.masks import Entries, Mask
 from meshwright.devices.model import MIB, Device
 from meshwright.devices.probe import Probe, from_device_files, last_line
@@ -93,11 +94,6 @@ def _read_mask(value: str) -> Entries:
     return Entries([str(entry) for entry in ids], None if rest in ("", ",") else f"reading stops at '{rest}'")
 
 
-def _bfloat16(device: Device) -> bool:
-    # A bare Ascend910B is of the first generation; the A2's names go on with a digit.
-    return not re.fullmatch(r"Ascend(310.*|910(A|B|Pro[AB]|PremiumA))", device.name)
-
-
 VENDOR = Vendor(
     kind="ascend",
     detect=_detect,
@@ -105,7 +101,8 @@ VENDOR = Vendor(
     collectives="hccl",
     torch_module="torch_npu",
     masks=(Mask(("ASCEND_RT_VISIBLE_DEVICES",), _read_mask, order="ascending"),),
-    bfloat16=_bfloat16,
+    bfloat16=has_bfloat16,
+    collective_dtypes=hccl_dtypes,
     ray_resource="NPU",
     paddle_type="npu",
     paddle_plugin=True,
