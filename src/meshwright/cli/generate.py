@@ -43,6 +43,9 @@ def generate(
     memory: Annotated[
         str | None, Option(help="The limit per rank, as in 20GiB.", rich_help_panel=_SPLITTING)
     ] = None,
+    compile: Annotated[
+        bool, Option("--compile", help="Compile each rank's program.", rich_help_panel=_SPLITTING)
+    ] = False,
     ray: Annotated[
         str | None, Option(help="A Ray cluster's address, or local.", rich_help_panel=_SPLITTING)
     ] = None,
@@ -81,6 +84,7 @@ def generate(
         mesh=axes,
         strategy=strategy,
         memory=None if memory is None else parse_bytes(memory),
+        compile=compile,
         revision=revision,
         offline=offline,
         trust_remote_code=trust_remote_code,

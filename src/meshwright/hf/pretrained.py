@@ -65,6 +65,7 @@ def load(
     seq: int | None = None,
     model_class: Any = None,
     shown: bool = False,
+    compile: bool = False,
     **options: Any,
 ) -> Any:
     for name, size in (("batch", batch), ("seq", 1 if seq is None else seq)):
@@ -97,6 +98,7 @@ def load(
     example, largest = (_first_call(model, world, batch, tokens) for tokens in (_EXAMPLE_TOKENS, seq))
     searched = search_once(world, planner, example, largest)
     split(world, planner, searched, sources, STATE, example, SplitPretrainedModel)
+    engine_of(model).compiles = compile
     if batch == 1 and planner.options.memory is None:  # no size was asked for, so none is a surprise
         engine_of(model).planned_batch = None
     planner.progress = Progress()  # a later capture must not write into the middle of streamed text

@@ -30,6 +30,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     mesh: dict[str, int] | None
     strategy: str
     memory: int | None
+    compile: bool
     revision: str | None
     offline: bool
     trust_remote_code: bool

@@ -32,6 +32,7 @@ def generate(request: Request) -> None:
     options: dict[str, Any] = {
         "strategy": request.strategy,
         "memory": request.memory,
+        "compile": request.compile,
         "shown": not request.quiet,
     }
     mesh = Mesh(**request.mesh) if request.mesh else None

@@ -36,6 +36,7 @@ class Engine:
         self.groups = world.groups(planner.mesh)
         self.original: Original | None = None
         self.latest: Variant | None = None
+        self.compiles = False
         self._state, self._searched_kind = state, kind
         self._variants: dict[Hashable, list[Variant]] = defaultdict(list)
         self._is_trusted = False
@@ -111,7 +112,8 @@ class Engine:
             placed = Placed.decode(
                 self.world.share(lambda: self.planner.follow(self.searched, call, part).encode())
             )
-        return Variant(placed, self.planner.mesh, self.world, self.groups, named_weights(self.planner.module))
+        weights = named_weights(self.planner.module)
+        return Variant(placed, self.planner.mesh, self.world, self.groups, weights, self.compiles)
 
     def _check_changes(self) -> None:
         if self.original is not None:

@@ -39,6 +39,7 @@ def parallelize(
     *,
     mesh: Mesh | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
+    compile: bool = False,
     **options: Any,
 ) -> torch.nn.Module:
     """A copy of `model` that holds this rank's shards, and is called like the original.
@@ -47,7 +48,9 @@ def parallelize(
     outputs. The weights are rank 0's. `model` itself is left as it is; drop it to free its memory.
     """
     plan = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
-    return parallelize_in(job.current(), model, args, kwargs or {}, mesh, plan, options)
+    module = parallelize_in(job.current(), model, args, kwargs or {}, mesh, plan, options)
+    engine_of(module).compiles = compile
+    return module
 
 
 def parallelize_in(

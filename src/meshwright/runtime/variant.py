@@ -30,13 +30,17 @@ class Variant:
         world: World,
         groups: Sequence[Group],
         weights: Mapping[str, torch.Tensor],
+        compiles: bool = False,
     ) -> None:
         self.graph = graph = placed.graph
         self.placed, self._world = placed, world
         groups = [DifferentiableGroup(group) for group in groups] if graph.train else groups
         literals = {literal.value.name: literal.tensor().to(world.device) for literal in graph.literals}
         rank_graph = localize(placed, mesh, world.rank)
-        self.program = generate(rank_graph, list(graph.sizes), {**weights, **literals}, groups, world.device)
+        build = generate
+        if compiles:
+            from meshwright.kernels.compiled import compile_program as build
+        self.program = build(rank_graph, list(graph.sizes), {**weights, **literals}, groups, world.device)
         self._output_layouts = placed.output_layouts()
         self._written = [index for index, value in enumerate(graph.inputs) if value.name in graph.written]
         self._is_random = any(
