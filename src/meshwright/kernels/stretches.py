@@ -1,0 +1,218 @@
+"""Cuts a rank's graph into the stretches that can be compiled, and the steps between them."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from meshwright.lowering.localize import RankGraph
+from meshwright.sharding.op import Items, Op, Value, resolve
+from meshwright.sharding.sizes import Expr, Size, Symbol, symbols
+
+_PURE_INTRINSICS = {"local.mean_part"}
+_INDICES = {"index", "indices", "target", "offsets", "offs"}
+_CHECKS_INTEGERS = {"div", "floor_divide", "remainder", "fmod", "pow", "one_hot", "repeat_interleave"}
+_WHOLE_RESULT = {"int", "floor", "ceil"}
+_WHOLE_FROM_WHOLE = {"add", "mul", "floordiv", "mod", "min", "max", "abs", "same"}
+_VIEWS = {"aten.reshape", "aten.permute", "aten.expand", "aten.slice", "aten.select", "aten.split_with_sizes"}
+_FEWEST_OPS_OF_A_BLOCK = 12
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive operators, as a graph of their own."""
+
+    graph: RankGraph
+    is_compiled: bool
+    cut_off: frozenset[str]
+    """The inputs and outputs through which no gradient can flow."""
+
+    @property
+    def symbols(self) -> list[int]:
+        """The sizes that it reads from outside."""
+        read = (symbol for op in self.graph.ops for size in _sizes_in(op) for symbol in symbols(size))
+        made = {symbol for op in self.graph.ops for symbol in _symbols_made(op)}
+        return list(dict.fromkeys(symbol.number for symbol in read if symbol not in made))
+
+
+@dataclass(frozen=True)
+class Form:
+    """A stretch without its names, so that those of equal layers are equal. Its sizes are polynomials."""
+
+    graph: RankGraph
+    cut_off: frozenset[str]
+    symbol_count: int
+
+    def digest(self) -> str:
+        parts = (self.graph.inputs, self.graph.ops, self.graph.outputs, sorted(self.cut_off))
+        return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()
+
+
+def stretches(graph: RankGraph, learning: Collection[str]) -> list[Stretch]:
+    """`learning` names the values that may need a gradient; none does in inference."""
+    ends = _ends_reached(graph, learning)
+    runs: list[tuple[bool, list[Op]]] = []
+    for compilable, group in itertools.groupby(graph.ops, _is_compilable):
+        ops = list(group)
+        blocks = _by_block(ops) if compilable else [ops]
+        for run in (run for block in blocks for run in (_by_ends(block, ends) if compilable else [block])):
+            is_compiled = compilable and sum(op.kind not in _VIEWS and not op.mark for op in run) > 1
+            if runs and not (is_compiled or runs[-1][0]):
+                runs[-1][1].extend(run)
+            else:
+                runs.append((is_compiled, run))
+    last_use = {value.name: index for index, (_, run) in enumerate(runs) for op in run for value in op.inputs}
+    last_use |= {output.name: len(runs) for output in graph.outputs if isinstance(output, Value)}
+    found = []
+    for index, (is_compiled, run) in enumerate(runs):
+        made: dict[str, Value] = {}
+        inputs: dict[str, Value] = {}
+        for op in run:
+            inputs |= {value.name: value for value in op.inputs if value.name not in made}
+            made |= {value.name: value for value in op.results}
+        outputs: list[Any] = [value for name, value in made.items() if last_use.get(name, 0) > index]
+        live = {v.name for op in run if _ends_of(op, ends) for v in op.inputs if v.name in learning}
+        cut_off = (inputs.keys() - live) | {value.name for value in outputs if not ends[value.name]}
+        outputs += [symbol for op in run for symbol in _symbols_made(op)]
+        part = dataclasses.replace(graph, inputs=tuple(inputs.values()), ops=run, outputs=tuple(outputs))
+        found.append(Stretch(part, is_compiled, frozenset(cut_off)))
+    return found
+
+
+def may_learn(graph: RankGraph, sources: Collection[str]) -> set[str]:
+    """The values that depend on `sources` through floats. Memory that is written may be any of those."""
+    names = set(sources)
+    for op in graph.ops if names else ():
+        if op.pinned or (op.kind != "aten.detach" and any(value.name in names for value in op.inputs)):
+            names.update(value.name for value in op.results if _is_float(value))
+    return names
+
+
+def form_of(stretch: Stretch) -> tuple[Form, list[Size]]:
+    """Also what each of the form's symbols stands for."""
+    names: dict[str, str] = {}
+    atoms: dict[Size, Symbol] = {}
+
+    def visit(arg: Any) -> Any:
+        if isinstance(arg, Value):
+            name = names.setdefault(arg.name, f"v{len(names)}")
+            return Value(name, tuple(map(visit, arg.shape)), arg.dtype)
+        if isinstance(arg, Items):
+            return Items(tuple(map(visit, arg.items)))
+        if isinstance(arg, Expr) and arg.function in ("add", "mul"):
+            return Expr(arg.function, tuple(map(visit, arg.args)))
+        return atoms.setdefault(arg, Symbol(len(atoms))) if isinstance(arg, Symbol | Expr) else arg
+
+    inputs = tuple(map(visit, stretch.graph.inputs))
+    ops = [
+        Op(op.target, {k: visit(v) for k, v in op.args.items()}, tuple(map(visit, op.outputs)), mark=op.mark)
+        for op in stretch.graph.ops
+    ]
+    graph = RankGraph(inputs, ops, tuple(map(visit, stretch.graph.outputs)))
+    return Form(graph, frozenset(names[name] for name in stretch.cut_off), len(atoms)), list(atoms)
+
+
+def _is_compilable(op: Op) -> bool:
+    """Whether its results follow from its arguments alone, and compiled code treats bad values alike."""
+    if op.pinned or op.binds or not op.results or len(op.results) < len(op.outputs):
+        return False
+    if any("complex" in value.dtype for value in op.tensors) or not all(map(_is_whole, _sizes_in(op))):
+        return False
+    if not op.target.startswith("aten."):  # another library's operator can change while its name stays
+        return op.target in _PURE_INTRINSICS
+    # Compiled code wraps a negative index around, and ends the process where torch would raise.
+    if any(isinstance(op.args[name], Value | Items) for name in _INDICES & op.args.keys()):
+        return False
+    return op.kind.removeprefix("aten.") not in _CHECKS_INTEGERS or _is_float(op.results[0])
+
+
+def _is_whole(size: object) -> bool:
+    if isinstance(size, Expr) and size.function not in _WHOLE_RESULT:
+        return size.function in _WHOLE_FROM_WHOLE and all(map(_is_whole, size.args))
+    return not isinstance(size, float)
+
+
+def _is_float(value: Value) -> bool:
+    return "float" in value.dtype or "complex" in value.dtype
+
+
+def _sizes_in(op: Op) -> Iterator[Symbol | Expr]:
+    def visit(arg: Any) -> Iterator[Symbol | Expr]:
+        if isinstance(arg, Symbol | Expr):
+            yield arg
+        elif isinstance(arg, Value | Items | list | tuple):
+            inner = arg.shape if isinstance(arg, Value) else arg.items if isinstance(arg, Items) else arg
+            for each in inner:
+                yield from visit(each)
+
+    return visit((*op.args.values(), *op.results, *op.needs))
+
+
+def _symbols_made(op: Op) -> list[Symbol]:
+    return [each for each in op.outputs if isinstance(each, Symbol)] + [symbol for symbol, _, _ in op.binds]
+
+
+def _by_block(ops: list[Op]) -> list[list[Op]]:
+    """Layers that no collective separates are cut apart, so that one is compiled for all of them."""
+
+    def block(op: Op) -> str:
+        numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", op.module)
+        return numbered[0] if numbered else ""
+
+    groups = [(name, list(group)) for name, group in itertools.groupby(ops, block)]
+    is_layer = [bool(name) and len(group) >= _FEWEST_OPS_OF_A_BLOCK for name, group in groups]
+    if sum(is_layer) < 2:
+        return [ops]
+    runs: list[list[Op]] = []
+    for index, (_, group) in enumerate(groups):
+        if index and not (is_layer[index] or is_layer[index - 1]):
+            runs[-1] += group
+        else:
+            runs.append(group)
+    return runs
+
+
+def _ends_reached(graph: RankGraph, learning: Collection[str]) -> dict[str, int]:
+    """For each value, a bit for each output and each write from which a gradient can come to it."""
+    ends: dict[str, int] = defaultdict(int)
+    bits = (1 << index for index in itertools.count())
+    for output in graph.outputs:
+        if isinstance(output, Value) and output.name in learning:
+            ends[output.name] |= next(bits)
+    for op in reversed(graph.ops) if learning else ():
+        writes = op.pinned and op.target.count(".") == 2 and resolve(op.target)._schema.is_mutable
+        reached = _ends_of(op, ends) | (next(bits) if writes or not op.results else 0)
+        for value in op.inputs:
+            ends[value.name] |= reached if value.name in learning else 0
+    return ends
+
+
+def _ends_of(op: Op, ends: dict[str, int]) -> int:
+    reached = 0
+    for value in op.results:
+        reached |= ends[value.name]
+    return reached
+
+
+def _by_ends(ops: list[Op], ends: dict[str, int]) -> list[list[Op]]:
+    """To autograd a compiled stretch is one node, so all of it must serve the same outputs.
+
+    Otherwise a loss would reach weights that it does not depend on, and collectives that other ranks skip.
+    """
+    runs: list[list[Op]] = [[]]
+    current = 0
+    for op in ops:
+        reached = _ends_of(op, ends)
+        if current and reached and reached != current:
+            runs.append([])
+        current = reached or current
+        runs[-1].append(op)
+    return runs
