@@ -126,12 +126,9 @@ def _compile(
 
 
 def _load(data: bytes) -> Any:
-    from torch._inductor import config
     from torch._inductor.standalone_compile import AOTCompiledArtifact
 
-    # Checking the precompiled header takes longer than loading the kernels, which do not need it.
-    with config.patch(cpp_cache_precompile_headers=False):
-        return AOTCompiledArtifact.deserialize(data).inner_fn.compiled_fn
+    return AOTCompiledArtifact.deserialize(data).inner_fn.compiled_fn
 
 
 @contextlib.contextmanager

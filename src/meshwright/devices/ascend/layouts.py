@@ -48,6 +48,15 @@ def stored_shape(shape: Sequence[int], dtype: str, format: str, origin: str | No
     return (n, c1, h, w, columns) if format == NC1HWC0 else (n, d, c1, h, w, columns)
 
 
+def grouped_filter_shape(shape: Sequence[int], dtype: str, groups: int) -> tuple[int, ...]:
+    """FRACTAL_Z for the NCHW filter of a convolution in groups, several of which may share a block."""
+    n, c, h, w = shape
+    columns, outputs = c0(dtype), n // groups
+    merged = min(groups, math.lcm(columns // math.gcd(c, columns), BLOCK // math.gcd(outputs, BLOCK)))
+    rows = blocks(groups, merged) * blocks(merged * c, columns) * h * w
+    return (rows, blocks(merged * outputs, BLOCK), BLOCK, columns)
+
+
 def nz_shape(shape: Sequence[int], dtype: str) -> tuple[int, ...]:
     """A vector counts as one column, as in torch_npu."""
     *batch, rows, columns = as_matrices(shape)
