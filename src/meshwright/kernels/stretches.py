@@ -22,7 +22,7 @@ _INDICES = {"index", "indices", "target", "offsets", "offs"}
 _CHECKS_INTEGERS = {"div", "floor_divide", "remainder", "fmod", "pow", "one_hot", "repeat_interleave"}
 _WHOLE_RESULT = {"int", "floor", "ceil"}
 _WHOLE_FROM_WHOLE = {"add", "mul", "floordiv", "mod", "min", "max", "abs", "same"}
-_VIEWS = {"aten.reshape", "aten.permute", "aten.expand", "aten.slice", "aten.select", "aten.split_with_sizes"}
+VIEWS = {"aten.reshape", "aten.permute", "aten.expand", "aten.slice", "aten.select", "aten.split_with_sizes"}
 _FEWEST_OPS_OF_A_BLOCK = 12
 
 
@@ -64,7 +64,7 @@ def stretches(graph: RankGraph, learning: Collection[str]) -> list[Stretch]:
         ops = list(group)
         blocks = _by_block(ops) if compilable else [ops]
         for run in (run for block in blocks for run in (_by_ends(block, ends) if compilable else [block])):
-            is_compiled = compilable and sum(op.kind not in _VIEWS and not op.mark for op in run) > 1
+            is_compiled = compilable and sum(op.kind not in VIEWS and not op.mark for op in run) > 1
             if runs and not (is_compiled or runs[-1][0]):
                 runs[-1][1].extend(run)
             else:

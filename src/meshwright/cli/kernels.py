@@ -1,0 +1,298 @@
+"""`meshwright kernels`: the kernels of a plan, built once for all ranks."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+import typer
+from typer import Argument, Option
+
+from meshwright.cli import options as shared
+from meshwright.errors import MeshwrightError
+
+if TYPE_CHECKING:
+    from meshwright.kernels.inventory import Inventory
+    from meshwright.kernels.outcome import Outcome
+    from meshwright.kernels.programs import RankProgram
+    from meshwright.kernels.targets import Target
+    from meshwright.planning.plan import Plan
+
+app = typer.Typer(no_args_is_help=True, help="List, build and check the kernels of a plan.")
+
+_ASCEND, _MODEL = "Ascend", "For a model: as you will give them to `generate --compile`"
+_MOST_JOBS, _REHEARSED_PROMPT, _REHEARSED_TOKENS = 24, 8, 3
+
+_Target = Annotated[
+    str | None,
+    Option(
+        "--target",
+        "--hardware",
+        "--device",
+        help="cpu, cuda, or a chip such as ascend-910b3. Default: the plan's.",
+    ),
+]
+_FormatMode = Annotated[
+    str | None,
+    Option(help="plain, or private to keep weights as NZ. Default: the plan's.", rich_help_panel=_ASCEND),
+]
+
+
+@app.command("list")
+def list_kernels(
+    plan: Annotated[str, Argument(help="A file from `meshwright plan -o` or Plan.save.")],
+    target: _Target = None,
+    format_mode: _FormatMode = None,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Show the distinct kernels of all ranks, and the operators that have none. Needs no device."""
+    from meshwright.kernels import views
+
+    loaded, chosen, programs, mode = _open(plan, target, format_mode)
+    inventory = _inventory(programs, chosen, mode)
+    if as_json:
+        print(json.dumps(_about(chosen, mode) | views.inventory_json(inventory)))
+    else:
+        _show(views.inventory_lines(inventory, chosen, mode, loaded._placed.graph.train))
+
+
+@app.command()
+def build(
+    plan: Annotated[
+        str, Argument(help="A plan file; or for `generate --compile`, a model's hub name or folder.")
+    ],
+    target: _Target = None,
+    as_json: shared.AsJson = False,
+    format_mode: _FormatMode = None,
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="FOLDER", help="Default: in the cache.", rich_help_panel=_ASCEND),
+    ] = None,
+    jobs: Annotated[
+        int | None, Option("-j", "--jobs", min=1, help="Default: one per core.", rich_help_panel=_ASCEND)
+    ] = None,
+    timeout: Annotated[
+        int, Option(min=1, max=86_400, help="Seconds for each kernel.", rich_help_panel=_ASCEND)
+    ] = 600,
+    inputs_only: Annotated[
+        bool,
+        Option("--inputs-only", help="Write the compilers' inputs; needs no CANN.", rich_help_panel=_ASCEND),
+    ] = False,
+    workers: Annotated[int | None, Option("-n", min=1, help="Ranks.", rich_help_panel=_MODEL)] = None,
+    mesh: Annotated[str | None, Option(help="Axes, as in a=2,b=2.", rich_help_panel=_MODEL)] = None,
+    strategy: Annotated[str | None, Option(help="auto or tensor.", rich_help_panel=_MODEL)] = None,
+    dtype: Annotated[str | None, Option(help="Default: the config's.", rich_help_panel=_MODEL)] = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit.", rich_help_panel=_MODEL)] = None,
+    offline: Annotated[bool, Option("--offline", help="Never ask the hub.", rich_help_panel=_MODEL)] = False,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the model's own code.", rich_help_panel=_MODEL)
+    ] = False,
+) -> None:
+    """Build the kernels into the cache, before a job holds its devices. Needs no weights."""
+    from meshwright import cache, devices
+    from meshwright.kernels import views
+
+    with contextlib.redirect_stdout(sys.stderr):  # what a model or a compiler prints is no result
+        if not os.path.isdir(plan) and (os.path.exists(plan) or plan.lower().endswith(".json")):
+            flags = {"-n": workers, "--mesh": mesh, "--strategy": strategy, "--dtype": dtype}
+            flags |= {"--revision": revision, "--trust-remote-code": trust_remote_code}
+            _refuse(flags, "is for a model: a plan has settled that already")
+            _, chosen, programs, mode = _open(plan, target, format_mode)
+        else:
+            _refuse({"--format-mode": format_mode}, "is for a plan for Ascend")
+            hub = {"revision": revision, "local_files_only": offline}
+            chosen, axes, ranks = _job_of(target, workers, mesh)
+            options = {"dtype": dtype, "strategy": strategy or "auto"}
+            programs, mode = _rehearse(plan, hub, trust_remote_code, chosen, axes, ranks, options), "plain"
+        inventory, tools = None, list["Outcome"]()
+        if chosen.kind == "ascend":
+            from meshwright.kernels.ascend import library, package
+
+            installed = None if inputs_only else library.find_library(chosen.soc, _say)
+            inventory = _inventory(programs, chosen, mode)
+            kernels = [use.what for use in inventory.kernels]
+            folder = (output or package.default_folder(kernels, chosen.soc)).expanduser().absolute()
+            jobs = jobs or min(_MOST_JOBS, max(1, int(devices.cpu_budget())))
+            work = package.Package(folder, chosen.soc, jobs, timeout, _report)
+            outcomes, tools = (
+                work.build(kernels, installed) if installed else (work.write_inputs(kernels), [])
+            )
+        else:
+            from meshwright.kernels import prebuild
+
+            _refuse({"-o": output, "--inputs-only": inputs_only}, "is for Ascend: Inductor fills the cache")
+            folder = cache.folder()
+            outcomes = prebuild.prebuild(programs, prebuild.devices_for(chosen.kind), _report)
+    if as_json:
+        print(json.dumps(_about(chosen, mode) | views.build_json(outcomes, tools, inventory, folder)))
+    else:
+        _show(views.build_lines(outcomes, tools, inventory, folder, chosen))
+    raise typer.Exit(1 if views.has_failed([*outcomes, *tools]) else 0)
+
+
+@app.command()
+def check(
+    file: Annotated[str, Argument(help="A TBE request, or another JSON file of CANN's; - reads stdin.")],
+    as_json: shared.AsJson = False,
+) -> None:
+    """Validate a kernel request, and show the call that it stands for."""
+    from meshwright.kernels import views
+    from meshwright.kernels.ascend.document import InvalidDocument, read_json
+    from meshwright.kernels.ascend.recognise import recognise
+
+    try:
+        finding = recognise(read_json(file), file)
+    except MeshwrightError as error:
+        if as_json:
+            faults = error.faults if isinstance(error, InvalidDocument) else [("$", str(error))]
+            print(json.dumps({"ok": False, "errors": [{"path": at, "message": what} for at, what in faults]}))
+        raise
+    if as_json:
+        print(json.dumps(views.finding_json(finding)))
+    else:
+        _show(views.finding_lines(finding))
+
+
+def _open(
+    path: str, target: str | None, format_mode: str | None
+) -> tuple["Plan", "Target", Iterable["RankProgram"], str]:
+    from meshwright.devices.ascend.formats import weights_are_nz
+    from meshwright.kernels import targets
+
+    asked = None if target is None else targets.parse_target(target)
+    weights_are_nz("", format_mode)  # a slip of the keyboard is reported before torch is imported
+
+    from meshwright.kernels.programs import profile_names, programs_of
+    from meshwright.planning.plan import Plan
+
+    plan = Plan.load(os.path.expanduser(path))
+    profiles = profile_names(plan)
+    chosen, positions = targets.choose(asked, profiles)
+    # A plan's mode was chosen for its own chip. Under another, that chip's default counts.
+    planned = getattr(plan, "format_mode", None) if targets.serves(chosen, profiles) else None
+    if chosen.kind != "ascend":
+        _refuse({"--format-mode private": format_mode == "private"}, f"is for Ascend, not {chosen}")
+    is_private = chosen.kind == "ascend" and weights_are_nz(chosen.soc, format_mode or planned)
+    return plan, chosen, programs_of(plan, positions), "private" if is_private else "plain"
+
+
+def _inventory(programs: Iterable["RankProgram"], target: "Target", mode: str) -> "Inventory":
+    from meshwright.kernels.inventory import take_inventory
+
+    return take_inventory(programs, target, mode == "private")
+
+
+def _job_of(
+    target: str | None, workers: int | None, mesh: str | None
+) -> tuple["Target", dict[str, int], int]:
+    """The devices, axes and number of ranks that `generate` would take."""
+    from meshwright.kernels import targets
+    from meshwright.launch.assignment import assign_devices
+    from meshwright.launch.job import Job
+
+    axes = shared.parse_axes(mesh, workers) if mesh else {}
+    kind = target and targets.parse_target(target).kind
+    if kind != "ascend":
+        job = Job(command=[sys.executable], workers=math.prod(axes.values()) if axes else workers, kind=kind)
+        assigned = assign_devices(job, _say)
+        kind = assigned.vendor.kind
+    if kind not in ("cpu", "cuda"):
+        raise MeshwrightError(
+            f"A model's kernels are built for cpu or cuda, not {kind}. For Ascend, fix the sizes with "
+            "`meshwright plan MODEL --hardware CHIP -o plan.json`, and build that."
+        )
+    return targets.Target(kind), axes, len(assigned.devices)
+
+
+def _rehearse(
+    name: str,
+    hub: dict[str, Any],
+    trust: bool,
+    target: "Target",
+    axes: dict[str, int],
+    ranks: int,
+    options: Any,
+) -> list["RankProgram"]:
+    """Generates a few tokens on ranks that are threads, with weights that are never read."""
+    import tempfile
+
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    import msgspec
+    import torch
+
+    from meshwright.checking.threads import run_ranks
+    from meshwright.hf import pretrained, skeleton
+    from meshwright.hf.repository import Repository
+    from meshwright.kernels.rehearsal import rehearsing
+    from meshwright.planning.cost import ACCELERATOR
+    from meshwright.runtime.sources import Selection, Source
+    from meshwright.runtime.world import World
+    from meshwright.sharding.mesh import Mesh
+
+    class Blank(Source):
+        def __init__(self, like: torch.Tensor) -> None:
+            self.shape, self.dtype = tuple(like.shape), like.dtype
+
+        def read(self, selection: Selection) -> torch.Tensor:
+            return self.load(selection, torch.device("cpu"), self.dtype)
+
+        def load(self, selection: Selection, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+            return torch.empty(self.shape_of(selection), dtype=dtype)  # never touched, so never resident
+
+    class ConfigOnly(Repository):
+        def tensors(self) -> Any:
+            model = skeleton.build(self, self.config(), torch.float32, None)
+            return {name: Blank(parameter) for name, parameter in model.named_parameters()}
+
+    repository = ConfigOnly(os.path.expanduser(name), hub, trust)
+    calls: list[RankProgram] = []
+
+    def run(world: World) -> None:
+        model = pretrained.load(
+            world, repository, Mesh(**axes) if axes else None, compile=True, shown=True, **options
+        )
+        ids = torch.ones(1, _REHEARSED_PROMPT, dtype=torch.long)
+        lengths = {"min_new_tokens": _REHEARSED_TOKENS, "max_new_tokens": _REHEARSED_TOKENS}
+        with rehearsing(world.rank, calls):
+            model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, num_beams=1, **lengths)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        if target.kind != "cpu":  # these ranks are on the CPU, and must split the model as the job's will
+            options["hardware"] = Path(scratch, "accelerator.json")
+            options["hardware"].write_bytes(msgspec.json.encode(ACCELERATOR))
+        run_ranks(ranks, run)
+    return calls
+
+
+def _refuse(flags: dict[str, Any], reason: str) -> None:
+    for flag, value in flags.items():
+        if value:
+            raise MeshwrightError(f"{flag} {reason}. Leave it out.")
+
+
+def _about(target: "Target", mode: str) -> dict[str, Any]:
+    return {"target": target.kind, "soc": target.soc or None, "format_mode": mode}
+
+
+def _report(outcome: "Outcome") -> None:
+    from meshwright.kernels.views import outcome_line
+
+    if outcome.status != "cached":
+        _say(outcome_line(outcome))
+
+
+def _say(line: str) -> None:
+    _show([line], sys.stderr)
+
+
+def _show(lines: Iterable[str], stream: TextIO | None = None) -> None:
+    """Text from a file can neither steer the terminal nor fail to be encoded."""
+    stream = stream or sys.stdout
+    for line in lines:
+        safe = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+        stream.write(safe.encode(stream.encoding, "backslashreplace").decode(stream.encoding) + "\n")
+    stream.flush()

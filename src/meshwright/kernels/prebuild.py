@@ -1,0 +1,77 @@
+"""Fills the cache with the compiled stretches of some ranks' programs, from shapes alone."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from meshwright.errors import DeviceError
+from meshwright.kernels import inductor
+from meshwright.kernels.compiled import reason_of
+from meshwright.kernels.outcome import Outcome
+from meshwright.kernels.programs import RankProgram
+from meshwright.kernels.stretches import Form, form_of, may_learn, stretches
+from meshwright.sharding.sizes import evaluate
+
+USUAL_SIZE = 32
+"""Stands in for a size that depends on a tensor's values. The code serves the others too."""
+
+
+@dataclass(frozen=True)
+class _Work:
+    form: Form
+    values: tuple[int, ...]
+    learns: tuple[bool, ...]
+    device: torch.device
+    where: str
+
+
+def devices_for(kind: str) -> list[torch.device]:
+    """Ranks take these in turn."""
+    if kind == "cpu":
+        return [torch.device("cpu")]
+    if not torch.cuda.is_available():
+        raise DeviceError(
+            "Inductor builds CUDA kernels on a GPU of the kind that will run them, and torch sees none here. "
+            "Build on such a machine, or pass --target cpu."
+        )
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def prebuild(
+    programs: Iterable[RankProgram], devices: list[torch.device], report: Callable[[Outcome], None]
+) -> list[Outcome]:
+    outcomes = []
+    served: dict[object, list[inductor.Domain | None]] = defaultdict(list)
+    for program in programs:
+        for work in _work_of(program, devices[program.rank % len(devices)]):
+            digest = work.form.digest()
+            domains = served[digest, work.learns, work.device]
+            if any(domain is None or domain.holds(work.values) for domain in domains):
+                continue
+            name, what = f"stretch_{digest[:12]}", f"{len(work.form.graph.ops)} operators{work.where}"
+            try:
+                compiled = inductor.obtain(work.form, work.values, work.learns, work.device)
+            except Exception as error:
+                domains.append(None)
+                outcomes.append(Outcome(name, "failed", f"{what}: {reason_of(error)}"))
+            else:
+                domains.append(compiled.domain)
+                outcomes.append(Outcome(name, "cached" if compiled.was_cached else "built", what))
+            report(outcomes[-1])
+    return outcomes
+
+
+def _work_of(program: RankProgram, device: torch.device) -> Iterator[_Work]:
+    sizes = defaultdict(lambda: USUAL_SIZE, program.sizes)
+    learning = may_learn(program.graph, program.learners)
+    for stretch in stretches(program.graph, learning):
+        ops = stretch.graph.ops
+        if stretch.is_compiled and all(evaluate(need, sizes) for op in ops for need in op.needs):
+            form, atoms = form_of(stretch)
+            learns = tuple(v.name in learning and v.name not in stretch.cut_off for v in stretch.graph.inputs)
+            where = next((f" from {op.module}" for op in ops if op.module), "")
+            yield _Work(form, tuple(evaluate(atom, sizes) for atom in atoms), learns, device, where)
