@@ -1,5 +1,6 @@
 """A stand-in machine: its own `/dev`, `/sys` and `/proc`, and vendors' tools and libraries of our making."""
 
+import functools
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -22,13 +24,27 @@ GPU_UUIDS = [f"GPU-{n:x}0aa11bb-2222-3333-4444-555555555555" for n in range(16)]
 SLICE_UUIDS = ["MIG-11111111-aaaa-5bbb-8ccc-dddddddddddd", "MIG-22222222-aaaa-5bbb-8ccc-dddddddddddd"]
 
 
+_COMPILER, _REAL_PATH = shutil.which("cc"), os.environ["PATH"]
+
+
+@functools.cache
+def compiled(source: str, *flags: str) -> bytes:
+    if _COMPILER is None:
+        pytest.skip("a stand-in library needs a C compiler")
+    with tempfile.TemporaryDirectory() as folder:
+        # -Bsymbolic keeps each copy that a process loads to its own functions.
+        command = [_COMPILER, "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic", *flags]
+        command += [Path(__file__).with_name(source), "-o", f"{folder}/library"]
+        subprocess.run(command, check=True, env={"PATH": _REAL_PATH})
+        return Path(folder, "library").read_bytes()
+
+
 class Machine:
     """It starts with no accelerator, even on a host that has some."""
 
     def __init__(self, folder: Path, monkeypatch: pytest.MonkeyPatch):
         self.root, self.bin, self.lib = (folder / name for name in ("root", "bin", "lib"))
         self._monkeypatch = monkeypatch
-        self._compiler, self._real_path = shutil.which("cc"), os.environ["PATH"]
         for path in (self.root, self.bin, self.lib):
             path.mkdir()
         for name in list(os.environ):
@@ -69,11 +85,9 @@ class Machine:
         )
         self.program(name, f'case "$*" in\n{cases}*) echo "unknown option" >&2; exit 2;;\nesac')
 
-    def library(self, name: str, source: str, *flags: str) -> None:
-        if self._compiler is None:
-            pytest.skip("a stand-in library needs a C compiler")
-        command = [self._compiler, "-shared", "-fPIC", *flags, Path(__file__).with_name(source)]
-        subprocess.run([*command, "-o", self.lib / name], check=True, env={"PATH": self._real_path})
+    def library(self, name: str, source: str, *flags: str) -> Path:
+        (self.lib / name).write_bytes(compiled(source, *flags))
+        return self.lib / name
 
     def nvidia(self, count: int, *, sliced: bool = False):
         """With `sliced`, GPU 0 is cut into two MIG slices."""

@@ -95,9 +95,9 @@ def test_control_nodes_and_virtual_slices_are_not_devices(machine):
     assert found() == ([("2", "Ascend NPU", None), ("10", "Ascend NPU", None)], [])
 
 
-@pytest.mark.parametrize(("flags", "gib"), [(["-DWITH_DEVICE_INFO"], 65), ([], 61)])
+@pytest.mark.parametrize(("flags", "gib"), [([], 65), (["-DOLD"], 61)])
 def test_ascendcl_comes_first_and_is_never_loaded_here(machine, flags, gib):
-    machine.library("libascendcl.so", "ascendcl_probe.c", *flags)
+    machine.library("libascendcl.so", "ascendcl.c", *flags)
     machine.tool("npu-smi", {"info": table("310P3", (0, "0"))})
     machine.device_files("davinci", [4, 5])
     machine.set(ASCEND_RT_VISIBLE_DEVICES="1")
@@ -106,14 +106,14 @@ def test_ascendcl_comes_first_and_is_never_loaded_here(machine, flags, gib):
 
 
 def test_ascendcl_is_found_under_its_new_name_in_the_toolkit(machine):
-    machine.library("libacl_rt.so", "ascendcl_probe.c")
+    machine.library("libacl_rt.so", "ascendcl.c")
     machine.lib.rename(machine.root / "lib64")
     machine.set(ASCEND_HOME_PATH=machine.root)
     assert len(found()[0]) == 2
 
 
 def test_a_count_of_zero_is_an_answer(machine):
-    machine.library("libascendcl.so", "ascendcl_probe.c")
+    machine.library("libascendcl.so", "ascendcl.c")
     machine.device_files("davinci", [0])
     machine.set(ACL_FAULT="none")
     assert found() == ([], [])
@@ -122,13 +122,13 @@ def test_a_count_of_zero_is_an_answer(machine):
 @pytest.mark.parametrize(
     ("fault", "timeout", "warning"),
     [
-        ("crash", 60, "signal 6"),
-        ("refuse", 60, "aclInit gave error 507899"),
-        ("hang", 0.5, "did not answer in 0.5 s"),
+        ("aclInit=crash", 60, "signal 6"),
+        ("aclInit=507899", 60, "aclInit gave error 507899"),
+        ("aclInit=hang", 0.5, "did not answer in 0.5 s"),
     ],
 )
 def test_a_broken_runtime_costs_a_warning(machine, fault, timeout, warning):
-    machine.library("libascendcl.so", "ascendcl_probe.c")
+    machine.library("libascendcl.so", "ascendcl.c")
     machine.device_files("davinci", [3])
     machine.set(ACL_FAULT=fault, MESHWRIGHT_PROBE_TIMEOUT=timeout)
     devices, [message] = found()

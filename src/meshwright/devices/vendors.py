@@ -25,6 +25,8 @@ class Vendor:
     bfloat16: Callable[[Device], bool] = lambda device: True
     collective_dtypes: Callable[[Device], frozenset[str] | None] = lambda device: None
     """The names of the dtypes that the collectives can reduce, or `None` for any."""
+    in_worker: Callable[[], None] = lambda: None
+    """Called in each worker when it joins a job."""
     ray_resource: str | None = None
     paddle_type: str | None = None
     """The middle of `FLAGS_selected_<type>s`."""

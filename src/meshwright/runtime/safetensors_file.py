@@ -6,10 +6,11 @@ every page that a rank touches, with the neighbours' columns on it, as that rank
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
-import mmap
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,8 +21,10 @@ import torch
 from meshwright.capture.graph import bytes_of
 from meshwright.errors import LoadError
 from meshwright.runtime.sources import Selection, Source
+from meshwright.runtime.staging import staging
 
-_BLOCK_BYTES = 1 << 19
+_BLOCK_BYTES = 1 << 22
+_DEVICE_BLOCK_BYTES = 1 << 24
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -44,38 +47,41 @@ class Stored(Source):
     offset: int
 
     def read(self, selection: Selection) -> torch.Tensor:
-        return self._fill(torch.empty(self.shape_of(selection), dtype=self.dtype, device="cpu"), selection)
-
-    def _fill(self, result: torch.Tensor, selection: Selection) -> torch.Tensor:
-        if result.numel() == 0:
-            return result
-        memory, filled = memoryview(bytes_of(result)), 0
-        with open(self.path, "rb", buffering=0) as file:
-            for start, length in self._byte_ranges(selection):
-                end = filled + length
-                while filled < end:
-                    count = os.preadv(file.fileno(), [memory[filled:end]], start + length - (end - filled))
-                    if count == 0:
-                        raise LoadError(f"{self.path} was cut short while it was being read. Try again.")
-                    filled += count
+        result = torch.empty(self.shape_of(selection), dtype=self.dtype, device="cpu")
+        if result.numel():
+            with self._reader(selection) as read:
+                read(result)
         return result
 
     def load(self, selection: Selection, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-        """Converts or moves a few rows at a time, so that no second copy of the shard is ever held."""
+        """Converts or moves a block at a time, so that no second copy of the shard is ever held."""
         shape = self.shape_of(selection)
         if (device.type, dtype) == ("cpu", self.dtype) or not shape or 0 in shape:
             return super().load(selection, device, dtype)
-        result, filled = torch.empty(shape, dtype=dtype, device=device), 0
-        row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
-        step = max(1, _BLOCK_BYTES // row_bytes)
-        # From the heap, these buffers would leave holes between the weights that add up to a tenth of them.
-        staging = torch.frombuffer(mmap.mmap(-1, step * row_bytes), dtype=self.dtype).view(step, *shape[1:])
-        for start, length in selection.get(0, [(0, shape[0])]):
-            for first in range(start, start + length, step):
-                rows = min(step, start + length - first)
-                result[filled : filled + rows] = self._fill(staging[:rows], {**selection, 0: [(first, rows)]})
-                filled += rows
+        result = torch.empty(shape, dtype=dtype, device=device)
+        block_bytes = _BLOCK_BYTES if device.type == "cpu" else _DEVICE_BLOCK_BYTES
+        with self._reader(selection) as read, staging(device, block_bytes) as stage:
+            stage.fill(result, self.dtype, read)
         return result
+
+    @contextlib.contextmanager
+    def _reader(self, selection: Selection) -> Iterator[Callable[[torch.Tensor], None]]:
+        """A function that fills a contiguous host tensor with the selection's next bytes."""
+        ranges, position, left = iter(self._byte_ranges(selection)), 0, 0
+
+        def read(block: torch.Tensor) -> None:
+            nonlocal position, left
+            memory = memoryview(bytes_of(block))
+            while memory:
+                while not left:
+                    position, left = next(ranges)
+                count = os.preadv(file.fileno(), [memory[:left]], position)
+                if count == 0:
+                    raise LoadError(f"{self.path} was cut short while it was being read. Try again.")
+                memory, position, left = memory[count:], position + count, left - count
+
+        with open(self.path, "rb", buffering=0) as file:
+            yield read
 
     def _byte_ranges(self, selection: Selection) -> list[tuple[int, int]]:
         """In the order of the result. Everything after the last selected dim is contiguous."""

@@ -51,7 +51,11 @@ class Joined(Source):
     dim: int
 
     def read(self, selection: Selection) -> torch.Tensor:
-        result = torch.empty(self.shape_of(selection), dtype=self.dtype, device="cpu")
+        return self.load(selection, torch.device("cpu"), self.dtype)
+
+    def load(self, selection: Selection, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        """Part by part, so that the host never holds the whole of a shard that is bound for a device."""
+        result = torch.empty(self.shape_of(selection), dtype=dtype, device=device)
         runs = selection.get(self.dim, [(0, self.shape[self.dim])])
         start = filled = 0
         for part in self.parts:
@@ -61,10 +65,10 @@ class Joined(Source):
             own = [(first - start, last - first) for first, last in inside if first < last]
             if own and is_stacked:
                 others = {dim - (dim > self.dim): each for dim, each in selection.items() if dim != self.dim}
-                result.select(self.dim, filled).copy_(part.read(others))
+                result.select(self.dim, filled).copy_(part.load(others, device, dtype))
             elif own:
                 result.narrow(self.dim, filled, sum(n for _, n in own)).copy_(
-                    part.read({**selection, self.dim: own})
+                    part.load({**selection, self.dim: own}, device, dtype)
                 )
             start, filled = end, filled + sum(n for _, n in own)
         return result

@@ -8,25 +8,13 @@ from pathlib import Path
 
 from meshwright.devices import host
 from meshwright.devices.ascend import smi
+from meshwright.devices.ascend.abi import find_library
 from meshwright.devices.ascend.chips import has_bfloat16, hccl_dtypes
+from meshwright.devices.ascend.messages import attach_to_uncaught
 from meshwright.devices.masks import Entries, Mask
 from meshwright.devices.model import MIB, Device
 from meshwright.devices.probe import Probe, from_device_files, last_line
 from meshwright.devices.vendors import Vendor
-
-_LIBRARIES = ("libascendcl.so", "libacl_rt.so")
-_INSTALLS = ("/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest")
-
-
-def find_library() -> Path | None:
-    """AscendCL, in the toolkit that `set_env.sh` chose, on the library path, or in a default place."""
-    home = os.environ.get("ASCEND_HOME_PATH")
-    folders = [Path(home, "lib64")] if home else []
-    folders += [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
-    folders += [host.system_path(f"{root}/lib64") for root in _INSTALLS]
-    return next(
-        (folder / name for folder in folders for name in _LIBRARIES if os.path.isfile(folder / name)), None
-    )
 
 
 def _from_acl(probe: Probe, files: list[int]) -> list[Device] | None:
@@ -103,6 +91,7 @@ VENDOR = Vendor(
     masks=(Mask(("ASCEND_RT_VISIBLE_DEVICES",), _read_mask, order="ascending"),),
     bfloat16=has_bfloat16,
     collective_dtypes=hccl_dtypes,
+    in_worker=attach_to_uncaught,
     ray_resource="NPU",
     paddle_type="npu",
     paddle_plugin=True,

@@ -41,6 +41,22 @@ def report(**news: object) -> bool:
     return True
 
 
+def pending_note(said: str) -> str:
+    """On Ascend, what CANN has to add to a failure of this thread. It starts with a line end, or is empty."""
+    if not os.environ.get("MESHWRIGHT_DEVICE", "").startswith("ascend"):
+        return ""
+    try:
+        import runpy
+
+        # The imported module knows what has been read already. Without it, nothing of ours has read.
+        module = sys.modules.get("meshwright.devices.ascend.messages")
+        path = os.path.join(os.path.dirname(__file__), "..", "..", "devices", "ascend", "messages.py")
+        note = (vars(module) if module else runpy.run_path(path))["pending_note"](said)
+    except Exception:  # nothing may get in the way of the failure's own report
+        return ""
+    return f"\n{note}" if note else ""
+
+
 def _report_exceptions() -> None:
     usual = sys.excepthook
     worker = os.getpid()
@@ -51,11 +67,15 @@ def _report_exceptions() -> None:
         import traceback
 
         text = "".join(traceback.format_exception(kind, error, trace))
+        note = pending_note(text).strip()
+        text += note and f"{note}\n"
         # Under a wrapper script, this process's end need not be the worker's.
         fatal = os.getpgrp() == worker
         heard = os.getpid() == worker and report(exception=text, fatal=fatal)
         if not (heard and fatal and os.environ.get("MESHWRIGHT_PASSTHROUGH")):
             usual(kind, error, trace)
+            if note:
+                print(note, file=sys.stderr)
 
     sys.excepthook = hook
 
