@@ -229,6 +229,7 @@ def _rehearse(
     from meshwright.hf.repository import Repository
     from meshwright.kernels.rehearsal import rehearsing
     from meshwright.planning.cost import ACCELERATOR
+    from meshwright.progress import Progress
     from meshwright.runtime.sources import Selection, Source
     from meshwright.runtime.world import World
     from meshwright.sharding.mesh import Mesh
@@ -252,9 +253,7 @@ def _rehearse(
     calls: list[RankProgram] = []
 
     def run(world: World) -> None:
-        model = pretrained.load(
-            world, repository, Mesh(**axes) if axes else None, compile=True, shown=True, **options
-        )
+        model = pretrained.load(world, repository, Mesh(**axes) if axes else None, compile=True, **options)
         ids = torch.ones(1, _REHEARSED_PROMPT, dtype=torch.long)
         lengths = {"min_new_tokens": _REHEARSED_TOKENS, "max_new_tokens": _REHEARSED_TOKENS}
         with rehearsing(world.rank, calls):
@@ -264,7 +263,8 @@ def _rehearse(
         if target.kind != "cpu":  # these ranks are on the CPU, and must split the model as the job's will
             options["hardware"] = Path(scratch, "accelerator.json")
             options["hardware"].write_bytes(msgspec.json.encode(ACCELERATOR))
-        run_ranks(ranks, run)
+        with Progress(shown=True).stage("Finding the programs of each rank"):
+            run_ranks(ranks, run)
     return calls
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import torch
 
 from meshwright.kernels import inductor
-from meshwright.kernels.stretches import Form, Stretch, form_of, may_learn, stretches
+from meshwright.kernels.stretches import Form, Stretch, form_of, may_learn, stretches, without_marks
 from meshwright.lowering.codegen import Program, generate
 from meshwright.lowering.group import Group
 from meshwright.lowering.localize import RankGraph
@@ -47,7 +47,7 @@ def compile_program(
 
     @functools.cache
     def schedule(learners: frozenset[str]) -> _Schedule:
-        return _Schedule(graph, learners, weights, groups, device)
+        return _Schedule(without_marks(graph), learners, weights, groups, device)
 
     def run(inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[Any]:
         given = {value.name: tensor for value, tensor in zip(graph.inputs, inputs)}
@@ -125,13 +125,19 @@ def _compiled(
     needs = list(dict.fromkeys(need for op in stretch.graph.ops for need in op.needs))
     dtypes = [from_name(value.dtype) for value in stretch.graph.inputs]
     is_cut_off = [value.name in stretch.cut_off for value in stretch.graph.inputs]
+    constant = [i for i, value in enumerate(stretch.graph.inputs) if value.name not in stretch.learning]
+    ordered = [index for index, value in enumerate(stretch.graph.inputs) if value.name in stretch.ordered]
 
     def run(inputs: Sequence[torch.Tensor], sizes: Sizes) -> Sequence[Any]:
         # Compiled code takes its inputs' dtypes on trust, and has no branch for an empty share.
         if [each.dtype for each in inputs] != dtypes or not all(evaluate(need, sizes) for need in needs):
             return plain().run(inputs, sizes)
+        if ordered and not all(inputs[index].is_contiguous() for index in ordered):
+            return plain().run(inputs, sizes)
         tensors, learns = [each.contiguous() for each in inputs], (False,) * len(inputs)
         if torch.is_grad_enabled():
+            if any(inputs[index].requires_grad for index in constant):  # as after a write into a buffer
+                return plain().run(inputs, sizes)
             tensors = [each.detach() if cut else each for each, cut in zip(tensors, is_cut_off)]
             learns = tuple(each.requires_grad for each in tensors)
         values = tuple([evaluate(atom, sizes) for atom in atoms])

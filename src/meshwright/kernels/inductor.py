@@ -78,17 +78,18 @@ def obtain(form: Form, values: Sequence[int], learns: Sequence[bool], device: to
                 if domain.holds(values):
                     with contextlib.suppress(Exception):  # Inductor's own files are gone or damaged
                         return Compiled(domain, _load(data), True)
-            domain, artifact = _compile(form, values, learns, device)
+            domain, data = _compile(form, values, learns, device)
+            compiled = Compiled(domain, _load(data), False)
             others = [each for each in stored if not each[0].holds(values)]
-            entry.write(msgspec.msgpack.encode([*others, (domain, artifact.serialize())][-_MOST_KEPT:]))
-            return Compiled(domain, artifact.inner_fn.compiled_fn, False)
+            entry.write(msgspec.msgpack.encode([*others, (domain, data)][-_MOST_KEPT:]))
+            return compiled
 
     return _in_new_thread(work)
 
 
 def _compile(
     form: Form, values: Sequence[int], learns: Sequence[bool], device: torch.device
-) -> tuple[Domain, Any]:
+) -> tuple[Domain, bytes]:
     from torch._inductor import standalone_compile
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -119,10 +120,12 @@ def _compile(
             ]
         arguments = [*sizes.values(), *tensors]
         module = make_fx(function, tracing_mode="symbolic", pre_dispatch=True)(*arguments)
-        artifact = standalone_compile(
+        artifact: Any = standalone_compile(
             module, arguments, dynamic_shapes="from_example_inputs", aot=True, fake_mode=mode
         )
-    return Domain(given, symbols.guards()), artifact
+    # No buffer is donated, but torch then leaves this None, and would refuse a second backward pass.
+    artifact.inner_fn.compiled_fn.serialize().runtime_metadata.bw_donated_idxs = []
+    return Domain(given, symbols.guards()), artifact.serialize()
 
 
 def _load(data: bytes) -> Any:
@@ -146,7 +149,6 @@ def _settings(device: torch.device) -> Iterator[None]:
         os.environ[variable] = str(folder)
     selected = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     try:
-        # A donated buffer would rule out a second backward pass.
         with config.patch(_INDUCTOR), autograd_config.patch(donated_buffer=False), selected:
             yield
     finally:

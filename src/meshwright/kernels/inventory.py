@@ -13,6 +13,7 @@ from meshwright.devices.ascend.formats import soc_family
 from meshwright.errors import CaptureError
 from meshwright.kernels.ascend import operators, products
 from meshwright.kernels.ascend.emitter import NoKernel
+from meshwright.kernels.ascend.weights import nz_weights
 from meshwright.kernels.descriptor import Kernel, Slot, Tensor
 from meshwright.kernels.programs import RankProgram
 from meshwright.kernels.stretches import VIEWS
@@ -48,9 +49,9 @@ def take_inventory(programs: Iterable[RankProgram], target: Target, weights_are_
     uses: dict[str | Missing, Use[Any]] = {}
     translated: dict[bytes, list[Kernel] | list[Missing]] = {}
     for program in programs:
-        nz = products.nz_weights(program.graph.ops, program.parameters) if weights_are_nz else set()
+        nz = nz_weights(program.graph, program.parameters) if weights_are_nz else set()
         for op in program.graph.ops:
-            if op.mark or op.target.startswith("group."):
+            if op.target.startswith("group."):
                 continue
             try:
                 fixed = _at_sizes(op, program.sizes, nz)

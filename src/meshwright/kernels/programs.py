@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from meshwright.kernels.stretches import without_marks
 from meshwright.lowering.localize import RankGraph, localize
 from meshwright.planning.plan import Plan
 from meshwright.sharding.sizes import Sizes
@@ -34,4 +35,6 @@ def programs_of(plan: Plan, positions: Iterable[int]) -> Iterator[RankProgram]:
     parameters = frozenset(value.name for value in graph.parameters)
     for rank in (mesh.ranks[position] for position in positions):
         learners = graph.trainable if graph.train else frozenset()
-        yield RankProgram(rank, localize(placed, mesh, rank), graph.sizes, parameters, learners)
+        yield RankProgram(
+            rank, without_marks(localize(placed, mesh, rank)), graph.sizes, parameters, learners
+        )

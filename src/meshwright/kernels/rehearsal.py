@@ -12,6 +12,7 @@ import torch
 from meshwright.kernels.compiled import substituting
 from meshwright.kernels.prebuild import USUAL_SIZE
 from meshwright.kernels.programs import RankProgram
+from meshwright.kernels.stretches import without_marks
 from meshwright.lowering.localize import RankGraph
 from meshwright.sharding.op import Value, from_name
 from meshwright.sharding.sizes import Sizes, evaluate
@@ -22,7 +23,7 @@ def rehearsing(rank: int, calls: list[RankProgram]) -> contextlib.AbstractContex
 
     def substitute(graph: RankGraph) -> Callable[[Sequence[torch.Tensor], Sizes], list[Any]]:
         def run(inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[Any]:
-            calls.append(RankProgram(rank, graph, dict(sizes)))
+            calls.append(RankProgram(rank, without_marks(graph), dict(sizes)))
             known = defaultdict(lambda: USUAL_SIZE, sizes)
             return [
                 torch.zeros([evaluate(size, known) for size in output.shape], dtype=from_name(output.dtype))

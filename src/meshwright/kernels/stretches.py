@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import torch
 
 from meshwright.lowering.localize import RankGraph
 from meshwright.sharding.op import Items, Op, Value, resolve
@@ -23,6 +24,8 @@ _CHECKS_INTEGERS = {"div", "floor_divide", "remainder", "fmod", "pow", "one_hot"
 _WHOLE_RESULT = {"int", "floor", "ceil"}
 _WHOLE_FROM_WHOLE = {"add", "mul", "floordiv", "mod", "min", "max", "abs", "same"}
 VIEWS = {"aten.reshape", "aten.permute", "aten.expand", "aten.slice", "aten.select", "aten.split_with_sizes"}
+VIEWS |= {"aten.detach", "aten.alias"}
+_CONTIGUOUS = {"aten.linear", "aten.addmm", "aten.mm", "aten.bmm", "aten.layer_norm", "aten.softmax"}
 _FEWEST_OPS_OF_A_BLOCK = 12
 
 
@@ -32,8 +35,12 @@ class Stretch:
 
     graph: RankGraph
     is_compiled: bool
+    learning: frozenset[str]
+    """The inputs that were foreseen to need a gradient."""
     cut_off: frozenset[str]
     """The inputs and outputs through which no gradient can flow."""
+    ordered: frozenset[str]
+    """The inputs whose order in memory decides which element gets which random number."""
 
     @property
     def symbols(self) -> list[int]:
@@ -56,19 +63,15 @@ class Form:
         return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()
 
 
-def stretches(graph: RankGraph, learning: Collection[str]) -> list[Stretch]:
-    """`learning` names the values that may need a gradient; none does in inference."""
-    ends = _ends_reached(graph, learning)
+def stretches(graph: RankGraph, learning: set[str]) -> list[Stretch]:
+    """`learning` names the values that may need a gradient. `graph` has no marks."""
+    ends, ordered = _ends_reached(graph, learning), _order_matters(graph)
     runs: list[tuple[bool, list[Op]]] = []
-    for compilable, group in itertools.groupby(graph.ops, _is_compilable):
-        ops = list(group)
-        blocks = _by_block(ops) if compilable else [ops]
-        for run in (run for block in blocks for run in (_by_ends(block, ends) if compilable else [block])):
-            is_compiled = compilable and sum(op.kind not in VIEWS and not op.mark for op in run) > 1
-            if runs and not (is_compiled or runs[-1][0]):
-                runs[-1][1].extend(run)
-            else:
-                runs.append((is_compiled, run))
+    for is_compiled, run in _runs(graph.ops, ends):
+        if runs and not (is_compiled or runs[-1][0]):
+            runs[-1][1].extend(run)
+        elif run:
+            runs.append((is_compiled, run))
     last_use = {value.name: index for index, (_, run) in enumerate(runs) for op in run for value in op.inputs}
     last_use |= {output.name: len(runs) for output in graph.outputs if isinstance(output, Value)}
     found = []
@@ -83,15 +86,30 @@ def stretches(graph: RankGraph, learning: Collection[str]) -> list[Stretch]:
         cut_off = (inputs.keys() - live) | {value.name for value in outputs if not ends[value.name]}
         outputs += [symbol for op in run for symbol in _symbols_made(op)]
         part = dataclasses.replace(graph, inputs=tuple(inputs.values()), ops=run, outputs=tuple(outputs))
-        found.append(Stretch(part, is_compiled, frozenset(cut_off)))
+        names = frozenset(inputs)
+        found.append(Stretch(part, is_compiled, names & learning, frozenset(cut_off), names & ordered))
     return found
 
 
+def without_marks(graph: RankGraph) -> RankGraph:
+    """In a rank's graph an annotation only gives its tensor another name."""
+    originals: dict[str, Value] = {}
+    ops = []
+    for op in graph.ops:
+        op = op.map_inputs(lambda value: originals.get(value.name, value)) if originals else op
+        if op.mark:
+            originals[op.results[0].name] = op.inputs[0]
+        else:
+            ops.append(op)
+    outputs = tuple(originals.get(out.name, out) if isinstance(out, Value) else out for out in graph.outputs)
+    return dataclasses.replace(graph, ops=ops, outputs=outputs)
+
+
 def may_learn(graph: RankGraph, sources: Collection[str]) -> set[str]:
-    """The values that depend on `sources` through floats. Memory that is written may be any of those."""
+    """The values that depend on `sources` through floats, leaving aside what is written in place."""
     names = set(sources)
     for op in graph.ops if names else ():
-        if op.pinned or (op.kind != "aten.detach" and any(value.name in names for value in op.inputs)):
+        if op.kind != "aten.detach" and any(value.name in names for value in op.inputs):
             names.update(value.name for value in op.results if _is_float(value))
     return names
 
@@ -113,11 +131,26 @@ def form_of(stretch: Stretch) -> tuple[Form, list[Size]]:
 
     inputs = tuple(map(visit, stretch.graph.inputs))
     ops = [
-        Op(op.target, {k: visit(v) for k, v in op.args.items()}, tuple(map(visit, op.outputs)), mark=op.mark)
+        Op(op.target, {k: visit(v) for k, v in op.args.items()}, tuple(map(visit, op.outputs)))
         for op in stretch.graph.ops
     ]
     graph = RankGraph(inputs, ops, tuple(map(visit, stretch.graph.outputs)))
     return Form(graph, frozenset(names[name] for name in stretch.cut_off), len(atoms)), list(atoms)
+
+
+def _runs(ops: list[Op], ends: dict[str, int]) -> Iterator[tuple[bool, list[Op]]]:
+    """All the operators in order, and whether each run of them is worth compiling."""
+    for compilable, group in itertools.groupby(ops, _is_compilable):
+        members = list(group)
+        for run in (
+            [r for block in _by_block(members) for r in _by_ends(block, ends)] if compilable else [members]
+        ):
+            if not compilable or sum(op.kind not in VIEWS for op in run) < 2:
+                yield False, run
+                continue
+            # Equal layers differ in whether they reshape before a collective or after it.
+            first, *_, last = (index for index, op in enumerate(run) if op.kind != "aten.reshape")
+            yield from ((False, run[:first]), (True, run[first : last + 1]), (False, run[last + 1 :]))
 
 
 def _is_compilable(op: Op) -> bool:
@@ -180,16 +213,32 @@ def _by_block(ops: list[Op]) -> list[list[Op]]:
     return runs
 
 
+def _order_matters(graph: RankGraph) -> set[str]:
+    """Most operators hand their inputs' order on, and dropout draws its numbers in that order."""
+    names: set[str] = set()
+    for op in reversed(graph.ops):
+        is_random = _is_pinned_operator(op) and torch.Tag.nondeterministic_seeded in resolve(op.target).tags
+        if is_random or (op.kind not in _CONTIGUOUS and any(value.name in names for value in op.results)):
+            names.update(value.name for value in op.inputs)
+    return names
+
+
+def _is_pinned_operator(op: Op) -> bool:
+    return op.pinned and op.target.count(".") == 2
+
+
 def _ends_reached(graph: RankGraph, learning: Collection[str]) -> dict[str, int]:
-    """For each value, a bit for each output and each write from which a gradient can come to it."""
+    """For each value, a bit for each output and each side effect from which a gradient can come to it."""
     ends: dict[str, int] = defaultdict(int)
     bits = (1 << index for index in itertools.count())
     for output in graph.outputs:
         if isinstance(output, Value) and output.name in learning:
             ends[output.name] |= next(bits)
     for op in reversed(graph.ops) if learning else ():
-        writes = op.pinned and op.target.count(".") == 2 and resolve(op.target)._schema.is_mutable
-        reached = _ends_of(op, ends) | (next(bits) if writes or not op.results else 0)
+        writes = _is_pinned_operator(op) and resolve(op.target)._schema.is_mutable
+        is_known = op.target.startswith(("aten.", "group.")) or op.target in _PURE_INTRINSICS
+        has_effects = writes or not op.results or (op.pinned and not is_known)
+        reached = _ends_of(op, ends) | (next(bits) if has_effects else 0)
         for value in op.inputs:
             ends[value.name] |= reached if value.name in learning else 0
     return ends

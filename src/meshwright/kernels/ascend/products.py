@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from meshwright.devices.ascend import layouts
-from meshwright.devices.ascend.formats import NZ_DTYPES
 from meshwright.devices.ascend.layouts import FRACTAL_Z, NC1HWC0, NZ
 from meshwright.kernels.ascend.emitter import Emitter, NoKernel, stored_as, tensor_of
 from meshwright.kernels.descriptor import Tensor
@@ -17,7 +16,7 @@ KEPT_AS_NZ = "kept as NZ"
 """The name that stands for such a weight in an operator that is translated."""
 
 # The left factor, the right one, and the bias.
-_ARGUMENTS = {
+FACTORS = {
     "aten.linear": ("input", "weight", "bias"),
     "aten.addmm": ("mat1", "mat2", "self"),
     "aten.mm": ("self", "mat2", ""),
@@ -26,21 +25,8 @@ _ARGUMENTS = {
 }
 
 
-def nz_weights(ops: Collection[Op], parameters: Collection[str]) -> set[str]:
-    """The weights that the private format mode keeps as NZ: matrices that only ever multiply."""
-    factors, others = set[str](), set[str]()
-    for op in ops:
-        right = _ARGUMENTS.get(op.kind, ("", ""))[1]
-        weight = op.args.get(right)
-        if isinstance(weight, Value) and weight.ndim == 2 and weight.dtype in NZ_DTYPES:
-            factors.add(weight.name)
-            op = op.with_args(**{right: None})
-        others.update(value.name for value in op.inputs)
-    return (factors - others) & set(parameters)
-
-
 def _product(out: Emitter, op: Op) -> None:
-    left, right, bias = (op.get(name) for name in _ARGUMENTS[op.kind])
+    left, right, bias = (op.get(name) for name in FACTORS[op.kind])
     if (op.get("alpha", 1), op.get("beta", 1)) != (1, 1):
         raise NoKernel("no CANN operator is known for a scaled product")
     is_transposed = op.kind == "aten.linear" and right.ndim == 2
@@ -126,4 +112,4 @@ def _pair(sizes: Any) -> tuple[int, int]:
 
 
 TABLE: dict[str, Callable[[Emitter, Op], object]] = {"conv2d": _convolution, "max_pool2d": _max_pool}
-TABLE |= {kind.removeprefix("aten."): _product for kind in _ARGUMENTS}
+TABLE |= {kind.removeprefix("aten."): _product for kind in FACTORS}
