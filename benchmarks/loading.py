@@ -33,17 +33,20 @@ def seconds(path: Path, buffers: int, cold: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="where to put the 512 MiB file (default: the temporary folder)")
     flags, usual = parser.parse_args(), staging.BUFFERS
     torch.set_num_threads(1)
-    print(f"| 512 MiB, median of {flags.rounds} | In turn | Overlapped | Ratio |\n|---|---|---|---|")
+    print(f"| 512 MiB, median of {2 * flags.rounds} | In turn | Overlapped | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=flags.folder) as folder:
         path = Path(folder, "model.safetensors")
         save_file({str(n): torch.ones(4096, 4096, dtype=torch.bfloat16) for n in range(16)}, path)
         for name, cold in (("From the page cache", False), ("Cold", True)):
-            samples = [[seconds(path, buffers, cold) for buffers in (1, usual)] for _ in range(flags.rounds)]
-            serial, overlapped = map(statistics.median, zip(*samples))
+            samples: dict[int, list[float]] = {1: [], usual: []}
+            # Whichever goes first pays more for fresh pages, so they take turns at it.
+            for buffers in (1, usual, usual, 1) * flags.rounds:
+                samples[buffers].append(seconds(path, buffers, cold))
+            serial, overlapped = map(statistics.median, samples.values())
             print(f"| {name} | {serial:.2f} s | {overlapped:.2f} s | {overlapped / serial:.2f} |")
 
 

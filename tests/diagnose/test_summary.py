@@ -77,3 +77,30 @@ def test_without_a_report_the_last_traceback_is_taken_from_stderr():
 def test_a_data_loaders_bus_error_points_to_shared_memory():
     cause = rank(0, at=1, exception="RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.")
     assert "--shm-size" in summarize(cause, [cause])[-1]
+
+
+def test_a_vendors_error_comes_with_its_cause_and_remedy():
+    waiting = rank(0, at=1, exception="RuntimeError: sync failed, error code:507048\nEI0002: It timed out.")
+    cause = rank(1, at=2, exception="RuntimeError: NPU function error: f(), error code is 207008")
+    assert first_failure([waiting, cause]) is cause
+    assert summarize(cause, [waiting, cause])[-1].splitlines() == [
+        "207008 (ACL_ERROR_RT_NO_STREAM_RESOURCE): All streams are in use.",
+        "Cause: The NPU ran out of streams, typically during graph capture.",
+        "Remedy: Capture fewer shapes, or run eagerly.",
+    ]
+
+
+def test_an_exception_that_points_to_earlier_output_is_explained_from_there():
+    exception = "RuntimeError: The Inner error is reported as above."
+    cause = rank(0, at=1, exception=exception, stderr_tail=f"EZ3003: No kernel for Foo\n{exception}")
+    assert "replace the operator" in summarize(cause, [cause])[-1]
+
+
+def test_an_abort_is_explained_by_the_exception_of_cpp_before_it():
+    def aborted(number, what):
+        text = f"terminate called after throwing\n  what():  {what}\nFatal Python error: Aborted\n"
+        return rank(number, -6, at=1 + number, stderr_tail=text)
+
+    outcomes = [aborted(0, "Watchdog caught collective operation timeout"), aborted(1, "CUDA out of memory")]
+    assert first_failure(outcomes) is outcomes[1]
+    assert "The GPU ran out of memory" in summarize(outcomes[1], outcomes)[-1]

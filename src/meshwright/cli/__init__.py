@@ -15,7 +15,10 @@ def _typer_commands() -> None:
     import typer
 
     from meshwright.cli.devices import devices
+    from meshwright.cli.doctor import doctor
+    from meshwright.cli.explain import explain
     from meshwright.cli.generate import generate
+    from meshwright.cli.kernels import app as kernels
     from meshwright.cli.plan import plan
     from meshwright.cli.verify import verify
 
@@ -24,6 +27,10 @@ def _typer_commands() -> None:
     app.command()(plan)
     app.command()(verify)
     app.command()(devices)
+    app.command()(doctor)
+    # Some codes are negative, and would pass for options.
+    app.command(context_settings={"ignore_unknown_options": True})(explain)
+    app.add_typer(kernels, name="kernels")
 
     @app.callback()
     def root() -> None:

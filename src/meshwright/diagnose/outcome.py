@@ -1,20 +1,25 @@
 """How each process of a job ended, and which ending came first in the order of cause and effect."""
 
+import functools
 import math
 import re
 import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-# What gloo, NCCL, HCCL and the frameworks' stores say when the rank at the other end has gone.
-_PEER_GONE = re.compile(
-    r"gloo.*(Connection (closed|reset|refused)|Read error|Broken pipe|Socket closed|Timed out waiting)"
-    r"|Connection closed by peer|DistNetworkError|DistStoreError|connectFullMesh"
-    r"|[Ff]ailed to recv, got 0 bytes|ncclRemoteError|remote process exited"
-    r"|Watchdog caught collective operation timeout|NCCL communicator was aborted"
-    r"|\bEI000[26]\b|TCP (receive|send) error|\bRankError\b"
-)
-_TRACEBACK = "Traceback (most recent call last):"
+from meshwright.diagnose.tracebacks import OPENING
+
+if TYPE_CHECKING:
+    from meshwright.diagnose.findings import Finding
+
+
+@functools.lru_cache(maxsize=1024)
+def findings_in(text: str) -> "list[Finding]":
+    """In one process's words. The supervisor asks again and again while it waits."""
+    from meshwright.diagnose.scan import scan_text  # a job that succeeds never pays for this
+
+    return scan_text(text, rank=0)
 
 
 @dataclass
@@ -51,7 +56,11 @@ class Outcome:
         """Its own traceback, or failing that the end of what it wrote to stderr."""
         if self.exception:
             return self.exception.rstrip()
-        start = max(self.stderr_tail.rfind(opening) for opening in (_TRACEBACK, "Fatal Python error"))
+        start = max(self.stderr_tail.rfind(opening) for opening in (OPENING, "Fatal Python error"))
+        if self.stderr_tail.startswith("Fatal Python error: Aborted", max(start, 0)):
+            # An exception in C++ is printed before the abort that it ends in.
+            thrown = self.stderr_tail.rfind("terminate called", 0, start)
+            start = start if thrown < 0 else thrown
         lines = self.stderr_tail[max(start, 0) :].rstrip().split("\n")
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
         # A crash lists every extension module, which says nothing about the cause.
@@ -70,9 +79,8 @@ class Outcome:
         # A process that is killed from outside may have been complaining about anything at the time.
         if self.lost or self.code == -signal.SIGKILL or self.refusal is not None:
             return False
-        # Quoted source lines are indented, and one may well mention an exception that was not raised.
-        said = (line for line in self.last_words.splitlines() if not re.match(r"(\[rank\d+\]: )?    ", line))
-        return any(_PEER_GONE.search(line) for line in said)
+        roles = {finding.failure.role for finding in findings_in(self.last_words) if finding.failure}
+        return "peer" in roles and "cause" not in roles
 
     @property
     def ended_by_exception(self) -> bool:

@@ -1,15 +1,13 @@
 """The last lines of a failed job. The cause comes last, where the eye lands."""
 
-import re
 import signal
 from collections.abc import Sequence
 
-from meshwright.diagnose.outcome import Outcome
+from meshwright.diagnose.outcome import Outcome, findings_in
 from meshwright.units import format_bytes
 
-_SHARED_MEMORY = re.compile(
-    r"[Bb]us error|unable to (write to|allocate shared).*(/torch_|shm)|/dev/shm.*No space"
-)
+# Of these failures the launcher knows more than any text can tell.
+_KNOWN_BETTER = ("shared-memory", "killed", "peer-gone", "rank-error", "stopped", "aborted")
 
 
 def signal_name(number: int) -> str:
@@ -60,8 +58,27 @@ def _fate(outcome: Outcome, cause: Outcome) -> str:
     return f"{_ending(outcome)}, probably as a consequence{quoted}"
 
 
+def explained(text: str, but: Sequence[str] = ()) -> list[str]:
+    """What `meshwright explain` knows of the first cause in one process's words, as one message or none."""
+    from meshwright.diagnose.wording import explanation
+
+    for finding in findings_in(text):
+        if finding.standing != "warning" and (lines := explanation(finding)):
+            return [] if finding.failure and finding.failure.key in but else ["\n".join(lines)]
+    return []
+
+
+def _names_a_cause(text: str) -> bool:
+    return any(each.failure and each.failure.role == "cause" for each in findings_in(text)[:1])
+
+
 def _hints(cause: Outcome, outcomes: Sequence[Outcome]) -> list[str]:
-    hints = []
+    # A library that fails on a thread of its own prints why, and raises only that something went wrong.
+    printed_before = any(words in cause.error_line for words in ("reported as above", "NCCL", "HCCL"))
+    hints = explained(cause.last_words, _KNOWN_BETTER)
+    if printed_before and not _names_a_cause(cause.last_words) and _names_a_cause(cause.stderr_tail):
+        hints = explained(cause.stderr_tail, _KNOWN_BETTER)
+    named = {finding.failure.key for finding in findings_in(cause.last_words) if finding.failure}
     # A shell that wraps the worker turns the signal into 128 + its number.
     if cause.oom_killed and (cause.exit_code == 128 + signal.SIGKILL or "Killed" in cause.last_words):
         hints.append(
@@ -72,7 +89,7 @@ def _hints(cause: Outcome, outcomes: Sequence[Outcome]) -> list[str]:
         hints.append(
             "A user, a scheduler or the kernel sent it. dmesg and the scheduler's log may say which."
         )
-    if cause.exit_code == 128 + signal.SIGBUS or _SHARED_MEMORY.search(cause.last_words):
+    if cause.exit_code == 128 + signal.SIGBUS or "shared-memory" in named:
         size = ""
         if cause.shared_memory:
             total, free = map(format_bytes, cause.shared_memory)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from meshwright.diagnose.outcome import first_failure
-from meshwright.diagnose.summary import signal_name, summarize
+from meshwright.diagnose.summary import explained, signal_name, summarize
 from meshwright.launch import signals
 from meshwright.launch.console import Console
 from meshwright.launch.crew import TEARDOWN_SECONDS
@@ -169,7 +169,8 @@ class Supervisor:
         cause = first_failure(self._outcomes)
         assert cause is not None
         if cause.refusal is not None:
-            self._console.say(cause.refusal)
+            for message in (cause.refusal, *explained(cause.refusal)):
+                self._console.say(message)
             return Verdict(2)
         self._report(summarize(cause, self._outcomes))
         return Verdict(cause.exit_code, restartable=not self._signals)

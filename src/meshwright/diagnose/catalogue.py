@@ -1,0 +1,67 @@
+"""The failures that are known by name, read from the TOML files beside this one."""
+
+import functools
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+Role = Literal["cause", "peer", "follows", "symptom", "harmless"]
+ROLES: tuple[Role, ...] = ("cause", "peer", "follows", "symptom", "harmless")
+"""Most telling first.
+
+A `peer` failure is one rank's view of another's absence, and `follows` is any other consequence. A `symptom`
+can be either, and gives way to whatever stands beside it.
+"""
+_FILES = ("ascend.toml", "nvidia.toml", "torch.toml")
+
+
+@dataclass(frozen=True, eq=False)
+class Failure:
+    """One table of a TOML file. Of two that fit a line equally, the earlier counts."""
+
+    key: str
+    cause: str
+    remedy: str
+    role: Role = "cause"
+    names: tuple[str, ...] = ()
+    """The codes that mean it. A small number has its library before it, as in `hccl 9`."""
+    text: tuple[str, ...] = ()
+    """Patterns for a line in lower case. Each starts with plain text, by which lines are picked out."""
+    needs: str = ""
+    """A pattern that a line must hold too, for `text` to count."""
+
+
+class Phrase(NamedTuple):
+    opening: str
+    pattern: re.Pattern[str]
+    failure: Failure
+
+
+@functools.cache
+def failures() -> list[Failure]:
+    return [
+        Failure(key, **table | {field: tuple(table.get(field, ())) for field in ("names", "text")})
+        for name in _FILES
+        for key, table in tomllib.loads(Path(__file__).with_name(name).read_text(encoding="utf-8")).items()
+    ]
+
+
+@functools.cache
+def by_name() -> dict[str, Failure]:
+    return {name.lower(): failure for failure in failures() for name in failure.names}
+
+
+@functools.cache
+def phrases() -> list[Phrase]:
+    found = []
+    for failure in failures():
+        constants = [rf"{name.lower()}\b" for name in failure.names if re.match("(cu|nccl|CU)\\w+$", name)]
+        found += [Phrase(_opening(text), re.compile(text), failure) for text in (*failure.text, *constants)]
+    return found
+
+
+def _opening(pattern: str) -> str:
+    plain = re.match(r"(?:(?:[^\\.^$*+?{\[(|]|\\\W)(?![*?{]))*", pattern)
+    return re.sub(r"\\(.)", r"\1", plain[0] if plain else "")

@@ -1,0 +1,3 @@
+from tests.devices.machine import machine
+
+__all__ = ["machine"]
