@@ -15,7 +15,7 @@ import torch
 from meshwright.kernels.ascend import products
 from meshwright.kernels.ascend.emitter import Emitter, NoKernel, constant, tensor_of
 from meshwright.kernels.descriptor import Kernel
-from meshwright.sharding.op import Constant, Op, Value, from_name, name_of
+from meshwright.sharding.op import Complex, Constant, Op, Value, from_name, name_of
 
 _Translate: TypeAlias = Callable[[Emitter, Op], object]
 
@@ -27,20 +27,25 @@ _BINARY = {"add": "Add", "sub": "Sub", "rsub": "Sub", "mul": "Mul", "div": "Real
 _BINARY |= {"maximum": "Maximum", "minimum": "Minimum"}
 _COMPARISONS = {"eq": "Equal", "ne": "NotEqual", "lt": "Less", "le": "LessEqual", "gt": "Greater"}
 _COMPARISONS |= {"ge": "GreaterEqual"}
+_LOGICAL = dict.fromkeys(("__and__", "bitwise_and", "logical_and"), "LogicalAnd")
+_LOGICAL |= dict.fromkeys(("__or__", "bitwise_or", "logical_or"), "LogicalOr")
+_LOGICAL |= dict.fromkeys(("bitwise_not", "logical_not"), "LogicalNot")
 _REASONS = {"scaled_dot_product_attention": "torch_npu runs its fused attention, which is not built ahead"}
 _TABLE: dict[str, _Translate] = dict(products.TABLE)
 
 
 def translate(op: Op, family: str) -> list[Kernel]:
     """Empty for an operator that needs no kernel. Raises `NoKernel` for one that has none."""
-    name = op.kind.removeprefix("aten.")
-    name = name if name in _TABLE else name.removesuffix("_")
+    name = _name(op)
     if name in _FREE or (name == "dropout" and not (op.get("train") and op.get("p"))):
         return []
     if name not in _TABLE or not op.results:
         raise NoKernel(_REASONS.get(name, "no CANN operator is known for it"))
+    if any(isinstance(leaf, Complex) for leaf in op.leaves()):
+        raise NoKernel("this chip's AI cores do not compute with complex numbers")
     emitter = Emitter(family)
-    _TABLE[name](emitter, op)
+    has_no_terms = name != "cat" and any(0 in value.shape for value in op.inputs)
+    _TABLE["full" if has_no_terms else name](emitter, op)
     return emitter.kernels
 
 
@@ -53,7 +58,9 @@ def _translates(*names: str) -> Callable[[_Translate], _Translate]:
 
 
 def _name(op: Op) -> str:
-    return op.kind.removeprefix("aten.").removesuffix("_")
+    """An operator that works in place runs the same kernels."""
+    name = op.kind.removeprefix("aten.")
+    return name if name in _TABLE else name.removesuffix("_")
 
 
 def _shape(value: Value) -> Any:
@@ -100,6 +107,17 @@ def _comparison(out: Emitter, op: Op) -> None:
     out.emit(_COMPARISONS[_name(op)], [out.operand(each, dtype) for each in given], result)
 
 
+@_translates(*_LOGICAL)
+def _logical(out: Emitter, op: Op) -> None:
+    if op.results[0].dtype != "bool":
+        raise NoKernel("no CANN operator is known for it on integers")
+    out.emit(
+        _LOGICAL[_name(op)],
+        [out.operand(each, "bool") for each in op.args.values()],
+        tensor_of(op.results[0]),
+    )
+
+
 @_translates("where")
 def _where(out: Emitter, op: Op) -> None:
     if "other" not in op.args:
@@ -124,6 +142,13 @@ def _cast(out: Emitter, op: Op) -> None:
 def _fill(out: Emitter, op: Op) -> None:
     result = tensor_of(op.results[0])
     out.emit("Fill", [constant("dims", result.shape), tensor_of((), result.dtype)], result)
+
+
+@_translates("arange")
+def _range(out: Emitter, op: Op) -> None:
+    bounds = {"start": op.get("start", 0), "limit": op.get("end"), "delta": op.get("step", 1)}
+    result = tensor_of(op.results[0])
+    out.emit("Range", [constant(name, [n]).replace(dtype=result.dtype) for name, n in bounds.items()], result)
 
 
 @_translates("expand")
@@ -198,6 +223,17 @@ def _reduce(operator: str, out: Emitter, op: Op) -> None:
 
 
 _TABLE["sum"], _TABLE["mean"] = (functools.partial(_reduce, name) for name in ("ReduceSum", "ReduceMean"))
+
+
+@_translates("local.mean_part")
+def _mean_part(out: Emitter, op: Op) -> None:
+    x, dims, keep_dims, _ = op.args.values()
+    wide = op.results[0].dtype if op.results[0].dtype == "float64" else "float32"
+    total = Value("", op.results[0].shape, wide)
+    _reduce("ReduceSum", out, Op("", {"self": x, "dim": dims, "keepdim": keep_dims}, (total,)))
+    out.cast(
+        out.emit("RealDiv", [tensor_of(total), tensor_of((), wide)], tensor_of(total)), op.results[0].dtype
+    )
 
 
 @_translates("softmax", "_softmax", "log_softmax", "_log_softmax")
