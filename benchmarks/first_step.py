@@ -1,6 +1,6 @@
 """The first step of a compiled job on 2 CPU ranks, after `meshwright kernels build` and without it.
 
-python benchmarks/kernels.py
+python benchmarks/first_step.py
 """
 
 import os
