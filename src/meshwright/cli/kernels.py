@@ -177,6 +177,9 @@ def _open(
     if chosen.kind != "ascend":
         _refuse({"--format-mode private": format_mode == "private"}, f"is for Ascend, not {chosen}")
     is_private = chosen.kind == "ascend" and weights_are_nz(chosen.soc, format_mode or planned)
+    is_variable_set = chosen.kind == "ascend" and os.environ.get("MS_FORMAT_MODE")
+    if is_variable_set and not format_mode and weights_are_nz(chosen.soc) != is_private:
+        _say(f"The plan's format mode, {planned}, counts over MS_FORMAT_MODE. --format-mode overrides both.")
     return plan, chosen, programs_of(plan, positions), "private" if is_private else "plain"
 
 

@@ -59,6 +59,13 @@ class Domain(msgspec.Struct, frozen=True):
         return all(size > 1 for size in sizes.values()) and all(evaluate(g, sizes) for g in self.guards)
 
 
+class _Stored(msgspec.Struct, frozen=True):
+    domain: Domain
+    tag: str
+    """Under which torch keeps what it has tuned."""
+    artifact: bytes
+
+
 @dataclass(frozen=True)
 class Compiled:
     domain: Domain
@@ -71,25 +78,44 @@ def obtain(form: Form, values: Sequence[int], learns: Sequence[bool], device: to
     """Code for the form at these values of its symbols. `learns` says which inputs need a gradient."""
     key = repr((form.digest(), tuple(learns), _toolchain(device), _switches()))
 
+    def attempt(entry: cache.Entry) -> Compiled:
+        stored = msgspec.msgpack.decode(entry.read() or b"\x90", type=list[_Stored])
+        for each in stored:
+            if each.domain.holds(values):
+                with contextlib.suppress(Exception):  # Inductor's own files are gone or damaged
+                    return Compiled(each.domain, _load(each), True)
+        made = _compile(form, values, learns, device)
+        compiled = Compiled(made.domain, _load(made), False)
+        others = [each for each in stored if not each.domain.holds(values)]
+        entry.write(msgspec.msgpack.encode([*others, made][-_MOST_KEPT:]))
+        return compiled
+
     def work() -> Compiled:
+        removed = set()
         with _one_at_a_time, _settings(device), cache.entry("kernels", key) as entry:
-            stored = msgspec.msgpack.decode(entry.read() or b"\x90", type=list[tuple[Domain, bytes]])
-            for domain, data in stored:
-                if domain.holds(values):
-                    with contextlib.suppress(Exception):  # Inductor's own files are gone or damaged
-                        return Compiled(domain, _load(data), True)
-            domain, data = _compile(form, values, learns, device)
-            compiled = Compiled(domain, _load(data), False)
-            others = [each for each in stored if not each[0].holds(values)]
-            entry.write(msgspec.msgpack.encode([*others, (domain, data)][-_MOST_KEPT:]))
-            return compiled
+            while True:
+                try:
+                    return attempt(entry)
+                except Exception as error:
+                    if (binary := _unloadable_binary(error)) is None or binary in removed:
+                        raise
+                    removed.add(binary)
+                    binary.unlink(missing_ok=True)
 
     return _in_new_thread(work)
 
 
-def _compile(
-    form: Form, values: Sequence[int], learns: Sequence[bool], device: torch.device
-) -> tuple[Domain, bytes]:
+def _unloadable_binary(error: BaseException | None) -> Path | None:
+    """A build that was killed can leave half of one, which Inductor would never replace."""
+    while error is not None and not isinstance(error, ImportError):
+        error = getattr(error, "inner_exception", None) or error.__context__
+    path = Path(error.path or "").resolve() if error else Path()
+    return (
+        path if path.suffix == ".so" and path.is_relative_to(cache.folder().resolve() / "inductor") else None
+    )
+
+
+def _compile(form: Form, values: Sequence[int], learns: Sequence[bool], device: torch.device) -> _Stored:
     from torch._inductor import standalone_compile
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -107,7 +133,9 @@ def _compile(
     sizes = {number: symbols.of_argument(value, number) for number, value in enumerate(values)}
     given = tuple(map(symbols.as_given, sizes.values()))
     mode = FakeTensorMode(shape_env=symbols.env)
-    with torch.set_grad_enabled(any(learns)):
+    # Code from one of torch's own caches would come with guards that were recorded elsewhere.
+    tag = os.urandom(8).hex()
+    with torch.set_grad_enabled(any(learns)), _tagged(tag):
         with mode:
             tensors = [
                 torch.empty(
@@ -118,20 +146,26 @@ def _compile(
                 )
                 for value, flag in zip(form.graph.inputs, learns)
             ]
-        arguments = [*sizes.values(), *tensors]
-        module = make_fx(function, tracing_mode="symbolic", pre_dispatch=True)(*arguments)
+            arguments = [*sizes.values(), *tensors]
+            # Left to make its own fakes, it would keep some guards in an environment of its own.
+            module = make_fx(function, tracing_mode="real", pre_dispatch=True)(*arguments)
         artifact: Any = standalone_compile(
             module, arguments, dynamic_shapes="from_example_inputs", aot=True, fake_mode=mode
         )
     # No buffer is donated, but torch then leaves this None, and would refuse a second backward pass.
     artifact.inner_fn.compiled_fn.serialize().runtime_metadata.bw_donated_idxs = []
-    return Domain(given, symbols.guards()), artifact.serialize()
+    return _Stored(Domain(given, symbols.guards()), tag, artifact.serialize())
 
 
-def _load(data: bytes) -> Any:
+def _load(stored: _Stored) -> Any:
     from torch._inductor.standalone_compile import AOTCompiledArtifact
 
-    return AOTCompiledArtifact.deserialize(data).inner_fn.compiled_fn
+    with _tagged(stored.tag):
+        return AOTCompiledArtifact.deserialize(stored.artifact).inner_fn.compiled_fn
+
+
+def _tagged(tag: str) -> Any:
+    return torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

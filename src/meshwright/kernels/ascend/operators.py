@@ -102,7 +102,7 @@ def _comparison(out: Emitter, op: Op) -> None:
         for each in given
     ]
     # A constant such as inf stands for a float.
-    dtype = name_of(torch.result_type(*(0.0 if isinstance(e, Constant) else e for e in examples)))  # type: ignore[arg-type]
+    dtype = name_of(torch.result_type(*(0.0 if isinstance(e, Constant) else e for e in examples)))
     result = tensor_of(op.results[0], "bool")
     out.emit(_COMPARISONS[_name(op)], [out.operand(each, dtype) for each in given], result)
 

@@ -117,6 +117,8 @@ class Package:
             if not fault and (absent := [e for e in expected if not any(path.match(e) for path in fresh)]):
                 fault = f"it left no {absent[0]}" + f" and {len(absent) - 1} more" * (len(absent) > 1)
             if not fault:
+                for earlier in set(output.glob("static_kernel_*.run")) - set(fresh):
+                    earlier.unlink()
                 entry.write(_digest(output))
         outcome = (
             Outcome(tool, "failed", f"{fault} (see {log})") if fault else Outcome(tool, "built", str(output))
