@@ -14,10 +14,13 @@ if TYPE_CHECKING:
     from meshwright.checking.verify import verify
     from meshwright.hf.pretrained import from_pretrained
     from meshwright.planning.plan import Plan, plan
+    from meshwright.runtime.checkpoints.loading import load
+    from meshwright.runtime.checkpoints.saving import save
     from meshwright.runtime.job import device, init, rank, world_size
     from meshwright.runtime.module import plan_of, program_of
     from meshwright.runtime.parallelize import parallelize
     from meshwright.runtime.shards import full_state_dict
+    from meshwright.runtime.training import clip_grad_norm_, data_shard, forward_backward
     from meshwright.sharding.dist_op import DistOp
     from meshwright.sharding.mesh import Mesh
     from meshwright.sharding.rules.custom import register_rule
@@ -26,16 +29,21 @@ _HOMES = {
     "DistOp": "sharding.dist_op",
     "Mesh": "sharding.mesh",
     "Plan": "planning.plan",
+    "clip_grad_norm_": "runtime.training",
+    "data_shard": "runtime.training",
     "device": "runtime.job",
+    "forward_backward": "runtime.training",
     "from_pretrained": "hf.pretrained",
     "full_state_dict": "runtime.shards",
     "init": "runtime.job",
+    "load": "runtime.checkpoints.loading",
     "parallelize": "runtime.parallelize",
     "plan": "planning.plan",
     "plan_of": "runtime.module",
     "program_of": "runtime.module",
     "rank": "runtime.job",
     "register_rule": "sharding.rules.custom",
+    "save": "runtime.checkpoints.saving",
     "shard_op": "capture.annotations",
     "shard_tensor": "capture.annotations",
     "simulate": "checking.simulate",
@@ -47,16 +55,21 @@ __all__ = [
     "Mesh",
     "MeshwrightError",
     "Plan",
+    "clip_grad_norm_",
+    "data_shard",
     "device",
+    "forward_backward",
     "from_pretrained",
     "full_state_dict",
     "init",
+    "load",
     "parallelize",
     "plan",
     "plan_of",
     "program_of",
     "rank",
     "register_rule",
+    "save",
     "shard_op",
     "shard_tensor",
     "simulate",

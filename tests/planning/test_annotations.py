@@ -122,12 +122,33 @@ def test_operators_and_their_weights_live_on_their_sub_meshes(first, second, hol
     assert mw.verify(model, (A,), mesh=MESH, search=search).ok
 
 
+@pytest.mark.parametrize(
+    ("mesh", "first", "second", "holders"),
+    [
+        (mw.Mesh(tp=4), mw.Mesh.of([0, 1], ("tp",)), mw.Mesh.of([2, 3], ("tp",)), [0, 1]),
+        (mw.Mesh(tp=6), mw.Mesh.of([1, 3, 5], ("y",)), mw.Mesh.of([2, 3], ("x",)), [1, 3, 5]),
+        (mw.Mesh(a=2, b=4), mw.Mesh.of([[2, 3], [6, 7]], ("a", "b")), mw.Mesh(x=8), [2, 3, 6, 7]),
+        (mw.Mesh.of([9, 4, 7, 5], ("tp",)), mw.Mesh.of([7, 5], ("tp",)), mw.Mesh.of([9], ("tp",)), [1, 2]),
+    ],
+    ids=["halves", "a stride and a block", "a square", "other ranks"],
+)
+def test_a_sub_mesh_need_not_be_a_slice(mesh, first, second, holders, tmp_path):
+    model, options = Stages(first, second), {"mesh": mesh, "shard": {"x": (mesh.names[0], None)}}
+    mw.plan(model, (A,), **options).save(tmp_path / "plan.json")
+    plan = mw.Plan.load(tmp_path / "plan.json")
+    assert plan.mesh == mesh and all(op.validate() for op in plan.ops)
+    assert [op.mesh.ranks for op in plan.ops if "linear" in op.name] == [first.ranks, second.ranks]
+    assert [rank for rank, size in enumerate(plan.summary().weights[0].bytes) if size] == holders
+    assert_close(mw.simulate(plan, model, (A[:1],)), model(A[:1]))
+    assert mw.verify(model, (A,), **options).ok
+
+
 def test_pins_by_name_nested_axes_and_empty_shards():
     model = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 9))
     plan = propagate(model, A, shard={"0.w*": (("x", "y"), None)})
     assert plan.summary().weights[0].bytes == (20, 20, 0, 20, 20, 0)
     assert mappings(propagate(model, A, shard={"input": ("y", None)}).ops[-1])[-1] == [1, -1]
-    assert mw.verify(model, (A,), mesh=MESH, shard={"0.weight": (("x", "y"), None), "input": ("y", None)}).ok
+    assert mw.verify(model, (A,), mesh=MESH, shard={"0.weight": (("y", "x"), None), "input": ("y", None)}).ok
 
 
 @pytest.mark.parametrize(
@@ -141,6 +162,7 @@ def test_pins_by_name_nested_axes_and_empty_shards():
         (lambda a: mw.shard_tensor(a, MESH, ("x", "x")), {}, "uses the axis 'x' twice"),
         (lambda a: mw.shard_tensor(a, MESH, ("z", None)), {}, "names the axis 'z'"),
         (lambda a: mw.shard_tensor(a, mw.Mesh(x=2), ("x", None)), {}, "nor a slice of it"),
+        (lambda a: mw.shard_tensor(a, mw.Mesh(x=7), ("x", None)), {}, "not within the plan's"),
         (mw.shard_op(torch.neg, MESH, [None, None]), {}, "in_specs has 2 specs for 1"),
         (mw.shard_op(torch.neg, MESH, None, [None, None]), {}, "out_specs has 2 specs for 1"),
         (mw.shard_op(lambda a: "text", MESH), {}, "returns a str"),
@@ -224,7 +246,7 @@ def test_propagation_agrees_with_paddle():
             for before, after in zip(have, want)
             if before not in (-1, after)
         )
-        steps = [m for m in moves(plan._placed, plan._costs) if m.position < len(plan._placed.graph.ops)]
+        steps = [m for m in moves(plan._placed, plan.mesh) if m.position < len(plan._placed.graph.ops)]
         sent = [plan._costs.largest_bytes(m.value, m.step.before) for m in steps if m.step.communicates]
         assert sum(sent) <= paddles, case
         if not paddles:

@@ -11,6 +11,7 @@ from meshwright.lowering.group import Group
 from meshwright.planning.cost import ACCELERATOR
 from meshwright.planning.options import Options
 from meshwright.planning.planner import Planner
+from meshwright.runtime.programs import Workshop
 from meshwright.runtime.variant import Variant
 from meshwright.sharding.layout import local_shape
 from meshwright.sharding.mesh import Mesh
@@ -55,11 +56,11 @@ def check(model_type, rank):
                 )
                 for value in (*graph.parameters, *graph.buffers)
             }
-            variant = Variant(placed, MESH, world, [world], weights)
+            variant = Variant(placed, world, Workshop(MESH, rank, world.device, [world], weights.copy))
             logits = variant.run(call, call.sizes_for(graph)).logits
         assert (logits.device, logits.shape) == (world.device, (2, tokens, VOCABULARY))
         assert cache.layers[0].keys.device == world.device
-        assert "cpu" not in variant.program.source and "meta" not in variant.program.source
+        assert "cpu" not in variant.source and "meta" not in variant.source
 
 
 if __name__ == "__main__":

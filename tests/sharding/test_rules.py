@@ -61,6 +61,17 @@ CASES = {
         ],
         "3a v, 3a",
     ),
+    "other_losses": (
+        lambda x, t: [
+            F.cross_entropy(x, ids(t, x.shape[1]), label_smoothing=0.1),
+            F.nll_loss(x[..., 0], ids(t[:, 0], x.shape[1]), reduction="sum"),
+            F.mse_loss(x[:, 0], t),
+            F.binary_cross_entropy_with_logits(x[:, 0], t.sigmoid(), t[0].detach()),
+        ],
+        "a v s, a s",
+    ),
+    "sample_norms": (lambda x, w: (F.group_norm(x, 2, w, w), F.instance_norm(x, weight=w)), "a 2c 3, 2c"),
+    "dropout": (lambda x: (F.dropout(x), F.dropout1d(x), attend(x, x, x, dropout_p=0.5)), "a b c"),
     "index_select": (lambda x, i: x.index_select(1, ids(i, 2)), "a b c, i"),
     "index": (lambda x, i: (x[:, ids(i, 2)], x[ids(i, 2), :, ids(i[0], 2)]), "a b c, i j"),
     "gather": (lambda x, i: (x.gather(1, ids(i, 2)), x.gather(1, ids(i[:1], 2))), "a b, a i"),
@@ -99,7 +110,12 @@ def space_of(name, seed, mesh, symbolic):
     tensors = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
     model, args = (Case(function, []), tensors) if symbolic else (Case(function, tensors), [])
     args = [each.requires_grad_() for each in args]
-    graph = capture(model, model.forward, Arguments(args, {}, State(), "cpu"), Setting(mesh, train=True))
+    graph = capture(
+        model,
+        model.forward,
+        Arguments(args, {}, State(), "cpu"),
+        Setting(mesh, train=True, spreads_batch=True),
+    )
     costs = Costs(mesh, [CPU_CORE], graph.sizes)
     return model, args, graph, costs, Space(graph, mesh, given_layouts(graph, [], costs), lambda *_: True)
 

@@ -10,8 +10,9 @@ import torch
 
 from meshwright.capture.recorder import Recorder, current_recorder
 from meshwright.errors import ShardingError
-from meshwright.sharding.mark import Mark, Spec, owners_of
+from meshwright.sharding.mark import Mark, Spec
 from meshwright.sharding.mesh import Mesh
+from meshwright.sharding.submesh import place_of
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ def shard_op(
         recorder = current_recorder()
         if recorder is None:
             return fn(*args, **kwargs)
-        owners = owners_of(mesh, recorder.mesh, recorder.line())
+        owners = place_of(mesh, recorder.mesh, recorder.line()).owners
         given = _marked(recorder, mesh, {**dict(enumerate(args)), **kwargs}, in_specs, "in_specs")
         before = recorder.chunk, recorder.owners
         recorder.chunk, recorder.owners = chunk_id, owners
@@ -100,6 +101,6 @@ def _marked(
 
 def _mark(recorder: Recorder, tensor: torch.Tensor, mesh: Mesh, spec: Spec, in_place: bool) -> torch.Tensor:
     where = recorder.line()
-    owners_of(mesh, recorder.mesh, where)
+    place_of(mesh, recorder.mesh, where)
     mark = Mark.of(spec, tensor.shape, mesh, where).within(mesh, recorder.mesh, where)
     return recorder.mark(tensor, mark, in_place)

@@ -109,6 +109,8 @@ def assemble(
         trainable=recording.trainable,
         loss=loss,
         modules=recording.modules,
+        axes=recorder.mesh._axes,
+        batch_norm=recorder.batch_norm,
     )
 
 
@@ -136,6 +138,7 @@ class _Converter:
             call.mark,
             call.chunk,
             call.owners,
+            draws=call.is_random and not pinned,
         )
 
     def output(self, output: Any) -> Any:

@@ -29,7 +29,12 @@ class State:
 
 class Arguments:
     def __init__(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], state: State, device_type: str
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        state: State,
+        device_type: str,
+        learns: bool = False,
     ) -> None:
         if not isinstance(args, list | tuple):
             raise CaptureError(
@@ -55,12 +60,18 @@ class Arguments:
                         f"Tensors were added to or removed from a split {name}. Start a new one."
                     )
                 self.layouts[span.start : span.stop] = layouts
+        self.learns = learns
+        """Whether autograd records the call."""
+        self.mode = 0
+        """A digest of which parts of the model are in training mode, and which parameters are frozen."""
         self.autocast = torch.get_autocast_dtype(device_type) if _is_autocast_on(device_type) else None
 
     def kind(self) -> Hashable:
         """Calls of one kind differ at most in their sizes and their tensors' values."""
         tensors = tuple([(tensor.dtype, tensor.ndim) for tensor in self.tensors])
-        return (self.tree, tensors, tuple(self.layouts), self.autocast, torch.get_default_dtype())
+        gradients = self.learns and (True, *(tensor.requires_grad for tensor in self.tensors))
+        context = (self.autocast, torch.get_default_dtype(), gradients, self.mode)
+        return (self.tree, tensors, tuple(self.layouts), context)
 
     def is_state(self, index: int) -> bool:
         return any(index in objects for _, objects in self.holders.values())
@@ -72,6 +83,12 @@ class Arguments:
 
     def whole_shapes(self) -> list[Shape]:
         return [whole_shape(tuple(t.shape), layout or ()) for t, layout in zip(self.tensors, self.layouts)]
+
+
+def batched(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, bool]]:
+    """Each tensor, and whether it has as many rows as the first one that has any dims."""
+    rows = next((tensor.shape[:1] for tensor in tensors if tensor.ndim), None)
+    return [(tensor, tensor.shape[:1] == rows) for tensor in tensors]
 
 
 def _is_autocast_on(device_type: str) -> bool:

@@ -52,7 +52,7 @@ def settle_writes(
             call = replace(call, operator=_functional(call), writes=[])
         reads_shared = any(tensor.root in shared for tensor in tensors_in(call.args.values()))
         may_alias = any(each.alias_info for each in call.operator._schema.returns)
-        if call.writes or call.is_random or not call.outputs or (reads_shared and may_alias):
+        if call.writes or _draws_whole(call) or not call.outputs or (reads_shared and may_alias):
             pinned.add(call)
         copies = [
             copy for tensor in tensors_in(call.outputs) if tensor in shared for copy in _own(call, tensor)
@@ -70,6 +70,10 @@ def tensors_in(items: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
         elif isinstance(item, Tensor):
             yield item
+
+
+def _draws_whole(call: Call) -> bool:
+    return call.is_random and not call.draws_by_shard
 
 
 def _own(call: Call, tensor: Tensor) -> list[Call]:
@@ -97,7 +101,7 @@ def _functional(call: Call) -> Any:
     if call.operator.namespace != "aten" or not name.endswith("_") or call.writes != [call.args.get("self")]:
         return None
     operator = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
-    if operator is None or call.is_random:
+    if operator is None or _draws_whole(call):
         return None
     names = [[each.name for each in side._schema.arguments] for side in (operator, call.operator)]
     # A write casts to its target's dtype, where the functional operator would promote.

@@ -10,6 +10,7 @@ import msgspec
 import torch
 
 from meshwright.sharding.mark import Mark
+from meshwright.sharding.mesh import Axes
 from meshwright.sharding.op import Op, Value, from_name, name_of
 from meshwright.sharding.sizes import Expr, Shape, Symbol, evaluate
 
@@ -73,6 +74,10 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
     """When training, the output that a step starts its backward pass from."""
     modules: dict[str, str]
     """The class of each submodule, by which a plan knows its model."""
+    axes: Axes = ()
+    """Those that the marks refer to, if the annotations' sub-meshes are not slices of the given mesh."""
+    batch_norm: str = ""
+    """Where the model first normalises by the statistics of a batch."""
 
     @functools.cached_property
     def needs_gradient(self) -> frozenset[str]:
@@ -84,6 +89,20 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
             if op.kind != "aten.detach" and any(value.name in names for value in op.inputs):
                 names.update(value.name for value in op.results if value.name in floats)
         return frozenset(names)
+
+    @functools.cached_property
+    def weightlike(self) -> frozenset[str]:
+        """The parameters, and what derives from them alone."""
+        names = {value.name for value in self.parameters}
+        for op in self.ops:
+            if op.inputs and all(value.name in names for value in op.inputs):
+                names.update(value.name for value in op.results)
+        return frozenset(names)
+
+    @property
+    def batch(self) -> Symbol | None:
+        """The size of the first input's first dim, unless that is fixed."""
+        return next((v.shape[0] for v in self.inputs if v.shape and isinstance(v.shape[0], Symbol)), None)
 
     def sources(self) -> list[Value]:
         """The tensors that no operator makes."""

@@ -8,7 +8,6 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 
 from meshwright.errors import CaptureError
-from meshwright.sharding.rules.losses import is_plain_cross_entropy
 
 aten = torch.ops.aten
 
@@ -34,21 +33,6 @@ def fake_result(operator: Any, named: dict[str, Any], positional: int) -> Any:
     items = list(named.items())
     with enable_python_dispatcher():  # many shape functions take symbolic sizes only in their Python form
         return operator(*(arg for _, arg in items[:positional]), **dict(items[positional:]))
-
-
-def is_reduced_cross_entropy(named: dict[str, Any]) -> bool:
-    ndims = [named["self"].ndim, named["target"].ndim]
-    is_plain = is_plain_cross_entropy(ndims, named.get("weight"), named.get("label_smoothing"))
-    return is_plain and named.get("reduction") != 0
-
-
-def cross_entropy_by_rows(
-    self: Any, target: Any, reduction: int = 1, ignore_index: int = -100, **_: Any
-) -> Any:
-    """Rows can then be split, and the mean still counts the valid targets of all ranks."""
-    rows = aten.cross_entropy_loss(self, target, None, 0, ignore_index)
-    total = rows.to(torch.promote_types(rows.dtype, torch.float32)).sum()
-    return (total / (target != ignore_index).sum() if reduction == 1 else total).to(rows.dtype)
 
 
 def as_list(result: Any) -> list[Any]:

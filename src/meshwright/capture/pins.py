@@ -43,9 +43,8 @@ def pin(
                 f"shard={glob!r} matches no parameter and no argument. The names begin: {examples}."
             )
         for name in names:
-            marks[id(tensors[name])] = (
-                tensors[name],
-                Mark.of(spec, tensors[name].shape, recorder.mesh, name),
-            )
+            given = recorder.mesh._given
+            mark = Mark.of(spec, tensors[name].shape, given, name).within(given, recorder.mesh, name)
+            marks[id(tensors[name])] = (tensors[name], mark)
     for tensor, mark in marks.values():
         recorder.mark(tensor, mark, in_place=True)

@@ -20,12 +20,11 @@ from meshwright.capture.graph import Literal
 from meshwright.capture.operators import (
     as_list,
     check_squeeze,
-    cross_entropy_by_rows,
     functional_view,
     is_random,
-    is_reduced_cross_entropy,
     written_by,
 )
+from meshwright.capture.sums import with_plain_sums
 from meshwright.capture.symbolic import SYMBOLIC, Symbols
 from meshwright.errors import CaptureError
 from meshwright.sharding.mark import Mark
@@ -37,6 +36,7 @@ _ITEMS = {aten.item.default, aten._local_scalar_dense.default}
 _DROPOUTS = {
     f"{kind}dropout{end}" for kind in ("", "feature_", "alpha_", "feature_alpha_") for end in ("", "_")
 }
+_DRAWS_BY_SHARD = {*_DROPOUTS, "scaled_dot_product_attention"}
 
 
 @dataclass(eq=False)
@@ -52,6 +52,8 @@ class Tensor:
     sources: frozenset[str] = frozenset()
     """The kinds of tensor that its values derive from: "input", "parameter", "buffer", "random", "size"."""
     is_written: bool = False
+    learns: bool = False
+    """It would need a gradient."""
 
     @property
     def root(self) -> Tensor:
@@ -67,6 +69,7 @@ class Call:
     line: str
     writes: list[Tensor] = field(default_factory=list)
     is_random: bool = False
+    draws_by_shard: bool = False
     mark: Mark | None = None
     chunk: int = 0
     owners: tuple[int, ...] = ()
@@ -74,10 +77,14 @@ class Call:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, module_paths: dict[int, str], mesh: Mesh, train: bool, fixed_sizes: bool) -> None:
+    def __init__(
+        self, module_paths: dict[int, str], mesh: Mesh, train: bool, fixed_sizes: bool, spreads_batch: bool
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.mesh, self.train, self.chunk = mesh, train, 0
         self.owners: tuple[int, ...] = ()
+        self.batch_norm = ""
+        self._spreads_batch = spreads_batch
         self.symbols = Symbols(fixed_sizes)
         self.fakes = Fakes(self.symbols)
         self.calls: list[Call] = []
@@ -113,6 +120,9 @@ class Recorder(TorchDispatchMode):
     def line(self) -> str:
         return self._location()[1]
 
+    def note_batch_norm(self) -> None:
+        self.batch_norm = self.batch_norm or " at ".join(filter(None, self._location()))
+
     def _alias(
         self, operator: Any, tensor: torch.Tensor, in_place: bool, mark: Mark | None = None
     ) -> torch.Tensor:
@@ -120,6 +130,7 @@ class Recorder(TorchDispatchMode):
         fake = self._as_fake(tensor) if in_place else self.fakes.like(tensor)
         name = f"{source.name}@{len(self.calls)}" if mark else self._new_name(operator)
         alias = self._remember(fake, name, source.root, source.sources)
+        alias.learns = source.learns and operator is not aten.detach.default
         self.calls.append(
             Call(operator, {"self": source}, [alias], *self._location(), mark=mark, chunk=self.chunk)
         )
@@ -144,9 +155,11 @@ class Recorder(TorchDispatchMode):
         named = dict(zip((argument.name for argument in schema.arguments), args)) | (kwargs or {})
         if operator._opname in _DROPOUTS and not (named["train"] and named["p"]):
             return args[0]
-        if operator is aten.cross_entropy_loss.default and is_reduced_cross_entropy(named):
+        if operator is aten.batch_norm.default and named["training"]:
+            self.note_batch_norm()
+        if spelled_out := with_plain_sums(operator, named, self._spreads_batch):
             with self:
-                return cross_entropy_by_rows(**named)
+                return spelled_out()
         named = {name: self._prepare(arg) for name, arg in named.items()}
         fakes = [leaf for leaf in _leaves(named) if isinstance(leaf, torch.Tensor)]
         call = Call(operator, {name: self._freeze(arg) for name, arg in named.items()}, [], *self._location())
@@ -157,6 +170,8 @@ class Recorder(TorchDispatchMode):
         call.chunk, call.owners = self.chunk, self.owners
         check_squeeze(operator, named, call.line)
         call.is_random = is_random(operator, named)
+        call.draws_by_shard = self._spreads_batch and operator._opname in _DRAWS_BY_SHARD
+        learns = any(self.tensor(fake).learns for fake in fakes)
 
         result, aliases = self.fakes.run(operator, named, len(args), fakes)
         if not schema.is_mutable and any(result is fake for fake in fakes):
@@ -172,6 +187,7 @@ class Recorder(TorchDispatchMode):
         for index, (output, base) in enumerate(zip(as_list(result), bases)):
             if isinstance(output, torch.Tensor):
                 call.outputs.append(self._remember(output, self._new_name(operator), base, sources))
+                call.outputs[-1].learns = learns and (output.is_floating_point() or output.is_complex())
                 new = [(self.symbols.unnamed(size), dim) for dim, size in enumerate(output.shape)]
                 call.binds += [(self.symbols.name(symbol), index, dim) for symbol, dim in new if symbol]
             else:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import logging
 import random
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -53,28 +54,55 @@ def explained() -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_unrecorded_work(recorder: Recorder) -> Iterator[None]:
-    """Assigning to `.data`, and Python's and NumPy's random numbers, pass no operator."""
+    """Assigning to `.data`, tensors' hooks, and Python's and NumPy's random numbers, pass no operator."""
 
     def assign(tensor: torch.Tensor, value: torch.Tensor) -> NoReturn:
         raise CaptureError(
             f"{recorder.line()}: a graph would drop an assignment to `.data`. Use `.copy_(value)`."
         )
 
+    def requires_grad(tensor: torch.Tensor) -> bool:
+        """What the model's code would see. To torch itself, no fake tensor needs a gradient."""
+        is_asked = is_users(sys._getframe(1).f_code.co_filename) and recorder.knows(tensor)
+        return is_asked and recorder.tensor(tensor).learns
+
+    def hook(*_: Any) -> NoReturn:
+        raise _lost_hook(f"{recorder.line()}: a tensor")
+
     def random_states() -> object:
         numpy_state: Any = np.random.get_state()
         return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
 
     before, fake_class = random_states(), fake_tensor.FakeTensor
-    fake_class.data = property(torch.Tensor.detach, assign)  # type: ignore[assignment]
+    members: dict[str, Any] = {"data": property(torch.Tensor.detach, assign)}
+    if recorder.train:
+        members |= {"requires_grad": property(requires_grad, cast(Any, torch.Tensor.requires_grad_))}
+        members |= {"register_hook": hook, "retain_grad": hook}
+    for name, member in members.items():
+        setattr(fake_class, name, member)
     try:
         yield
     finally:
-        del fake_class.data
+        for name in members:
+            delattr(fake_class, name)
     if random_states() != before:
         raise CaptureError(
             "forward draws from Python's or NumPy's random numbers, and a graph would repeat one draw for "
             "ever. Use torch.rand, or pass the numbers in as an argument."
         )
+
+
+def refuse_backward_hooks(module: torch.nn.Module) -> None:
+    for path, part in module.named_modules():
+        if path and (part._backward_hooks or part._backward_pre_hooks):
+            raise _lost_hook(path)
+
+
+def _lost_hook(what: str) -> CaptureError:
+    return CaptureError(
+        f"{what} has a hook for the backward pass, which a graph would drop. Remove it, or put that work in "
+        "a custom operator (torch.library.custom_op and register_autograd)."
+    )
 
 
 def undo_tensor_assignments(state: Snapshot, recorder: Recorder) -> list[str]:

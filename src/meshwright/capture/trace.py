@@ -21,16 +21,19 @@ from meshwright.capture.recorder import Recorder
 from meshwright.capture.refusals import (
     check_written,
     explained,
+    refuse_backward_hooks,
     side_effect,
     undo_tensor_assignments,
     watching_unrecorded_work,
 )
 from meshwright.capture.snapshot import Snapshot
+from meshwright.capture.sums import cumulative_averages
 from meshwright.capture.tree import Builder, Flattener, members
-from meshwright.errors import CaptureError
+from meshwright.errors import CaptureError, ShardingError
 from meshwright.sharding.mark import Spec
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.sizes import Shape
+from meshwright.sharding.submesh import NeedsFinerMesh
 
 _one_at_a_time = threading.RLock()
 
@@ -45,6 +48,8 @@ class Setting:
     whole_shapes: Mapping[str, Shape] | None = None
     """For a model that is split already: the shapes of parameters of which it holds only a shard."""
     fixed_sizes: bool = False
+    spreads_batch: bool = False
+    """Dropout and batch norm are recorded so that they can be split, as training on several ranks needs."""
 
 
 def capture(
@@ -52,6 +57,8 @@ def capture(
 ) -> Graph:
     """The graph of `forward`, which computes with the weights of `module`. The module is left as it was."""
     require_shapes(module)
+    if setting.train:
+        refuse_backward_hooks(module)
     with _one_at_a_time:
         before = Snapshot(module)
         try:
@@ -63,13 +70,19 @@ def capture(
                     raise side_effect((changed_again or changed)[0])
             check_written(dict(module.named_buffers()), graph.written)
             return graph
+        except NeedsFinerMesh as error:
+            if setting.whole_shapes is not None:
+                raise ShardingError(str(error)) from None
+            setting = replace(setting, mesh=error.finer)
         except CaptureError as error:
             if setting.fixed_sizes or error.__cause__ is None:
                 raise
+            # Some operators and some Python code cannot take symbolic sizes. Each new size then needs a
+            # capture.
+            setting = replace(setting, fixed_sizes=True)
         finally:
             before.restore()
-    # Some operators and some Python code cannot take symbolic sizes. Each new size then needs a capture.
-    return capture(module, forward, arguments, replace(setting, fixed_sizes=True))
+    return capture(module, forward, arguments, setting)
 
 
 def module_kinds(module: torch.nn.Module) -> dict[str, str]:
@@ -93,6 +106,7 @@ def _trace(
         setting.mesh,
         setting.train,
         setting.fixed_sizes,
+        setting.spreads_batch,
     )
     sources = {f"input:{index}": each for index, each in enumerate(arguments.tensors)} | dict(
         module.named_parameters()
@@ -126,6 +140,8 @@ def _trace(
             trainable,
             module_kinds(module),
         )
+        for tensor in (*recording.inputs, *parameters):
+            tensor.learns = tensor.name in trainable
         recorder.decide = recording.decide
         contents = [members(each) for each in builder.objects]
         state = Snapshot(module)
@@ -133,6 +149,7 @@ def _trace(
             explained(),
             watching_unrecorded_work(recorder),
             _like_eager(arguments),
+            cumulative_averages(module, recorder.note_batch_norm),
             recorder.fakes.mode,
             recorder,
             torch.set_grad_enabled(setting.train),
@@ -153,9 +170,17 @@ def _trace(
         gathered = len(flat.leaves)
         updates += [(i, flat.contents(builder.objects[i])) for i in altered if arguments.is_state(i)]
         outputs = [recorder.tensor(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in flat.leaves]
-        loss = result if isinstance(result, torch.Tensor) else getattr(result, "loss", None)
+        loss = loss_in(result)
         loss_index = next((i for i, leaf in enumerate(flat.leaves) if leaf is loss and setting.train), None)
         return assemble(recording, outputs, range(gathered, len(outputs)), tree, updates, loss_index), changed
+
+
+def loss_in(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        return result.get("loss")
+    if type(result) in (tuple, list) and result and getattr(result[0], "ndim", None) == 0:
+        return result[0]
+    return result if isinstance(result, torch.Tensor) else getattr(result, "loss", None)
 
 
 def _same(old: list[Any], new: list[Any]) -> bool:

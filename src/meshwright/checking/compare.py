@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from meshwright.capture.graph import Graph
 from meshwright.errors import MeshwrightError
+from meshwright.runtime.copying import copy_sharing
 
 _TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-3, "complex64": 1e-3}
 
@@ -35,6 +37,30 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor, floor: float = 
     )
     errors = (actual - expected).abs().double().masked_fill(same, 0).nan_to_num(math.inf)
     return float((errors / (magnitudes + max(float(typical), floor, 1e-30))).max())
+
+
+def rounding_floors(
+    run: Callable[[torch.nn.Module, Any], list[torch.Tensor]],
+    module: torch.nn.Module,
+    call: Any,
+    outputs: Sequence[torch.Tensor],
+    limit: float,
+) -> list[float]:
+    """For each output that is zero but for rounding, a size against which its errors count as small.
+
+    Such an output changes by as much as its own size when weights and inputs change in their last bits.
+    """
+    nudged, random = copy_sharing(module, ()), torch.Generator().manual_seed(0)
+    for tensor in (*nudged.parameters(), *call[2]):
+        if tensor.is_floating_point():
+            steps = torch.randint(-2, 3, tensor.shape, generator=random).to(tensor.dtype)
+            tensor.data.mul_(1 + steps * torch.finfo(tensor.dtype).eps)
+    floors = []
+    for again, output in zip(run(nudged, call), outputs):
+        is_float = output.is_floating_point() and output.numel() and again.shape == output.shape
+        change = float((again - output).abs().nan_to_num(0).max()) if is_float else 0.0
+        floors.append(16 * change / limit if change and 4 * change > float(output.abs().max()) else 0.0)
+    return floors
 
 
 def backward(outputs: Sequence[torch.Tensor], sources: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

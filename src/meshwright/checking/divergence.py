@@ -43,7 +43,7 @@ def first_divergence(
 def _error(
     plan: Plan, op: Op, choice: Choice, values: dict[str, torch.Tensor], sizes: dict[int, int]
 ) -> float:
-    mesh, operands = plan._costs.mesh, tuple(dict.fromkeys(op.inputs))
+    mesh, operands = plan._costs.mesh._renumbered(), tuple(dict.fromkeys(op.inputs))
     learning = frozenset(value.name for value in operands) & plan._placed.graph.needs_gradient
     graph = msgspec.structs.replace(
         plan._placed.graph,
@@ -52,6 +52,7 @@ def _error(
         outputs=op.results,
         kept=frozenset(),
         trainable=learning,
+        train=True,
     )
     alone = Placed(graph, {value.name: replicated(mesh) for value in operands}, (choice,))
 

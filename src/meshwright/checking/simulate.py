@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import torch
 
 from meshwright.capture.tree import Builder, Flattener
@@ -19,12 +20,20 @@ def simulate(
 ) -> Any:
     """What the split model returns for this call, computed on the CPU. The arguments are left as they are."""
 
+    plan = whole_inputs(plan)
+
     def run(world: World) -> Any:
         own_args, own_kwargs, _ = copy_of_call(args, kwargs)
         with torch.no_grad():
             return parallelize_in(world, model, own_args, own_kwargs, None, plan, {})(*own_args, **own_kwargs)
 
     return run_ranks(plan.mesh.size, run)[0]
+
+
+def whole_inputs(plan: Plan) -> Plan:
+    """One process has the whole batch, also for a plan whose ranks would each pass a part."""
+    execution = msgspec.structs.replace(plan._placed.execution, data_axes=None)
+    return Plan(plan._placed.replace(execution=execution), plan._costs, plan._limits, plan._pins)
 
 
 def copy_of_call(

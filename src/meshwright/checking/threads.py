@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
 
-from meshwright.lowering.group import Group
+from meshwright.errors import RankError
+from meshwright.lowering.group import Group, Parcel
 from meshwright.runtime.world import World
 from meshwright.sharding.mesh import Mesh
 
@@ -46,12 +48,21 @@ class _Hub:
         self.rounds: dict[tuple[tuple[int, ...], int], dict[int, torch.Tensor]] = {}
         self.finished: set[int] = set()
         self.failures: list[BaseException] = []
+        self.mail: dict[tuple[tuple[int, ...], int, int], list[torch.Tensor]] = defaultdict(list)
+
+    def wait_for(self, is_done: Callable[[], bool], awaited: Callable[[], set[int]]) -> None:
+        random_state = torch.get_rng_state()
+        self.turn.wait_for(lambda: is_done() or self.failures or self.finished & awaited())
+        torch.set_rng_state(random_state)
+        if not is_done():
+            raise RankError("A rank ended while another was waiting for it in a collective.")
 
 
 class _ThreadGroup(Group):
     def __init__(self, hub: _Hub, ranks: tuple[int, ...], rank: int) -> None:
         self.size, self.index = len(ranks), ranks.index(rank)
         self._hub, self._ranks, self._round = hub, ranks, 0
+        self._asked = Counter[int]()
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         return torch.stack(self._meet(tensor)).sum(0, dtype=tensor.dtype)
@@ -63,6 +74,27 @@ class _ThreadGroup(Group):
             )
         return self._meet(tensor)
 
+    def start_exchange(self, sent: Sequence[Parcel], received: Sequence[Parcel]) -> Callable[[], object]:
+        hub, own = self._hub, self._ranks[self.index]
+        for peer, tensor in sent:
+            hub.mail[self._ranks, own, self._ranks[peer]].append(tensor.clone())
+        hub.turn.notify_all()
+        # Parcels match in the order in which they were asked for, whenever they are waited for.
+        expected = []
+        for peer, buffer in received:
+            expected.append((self._ranks[peer], self._asked[peer], buffer))
+            self._asked[peer] += 1
+
+        def finish() -> None:
+            while expected:
+                sender, number, buffer = expected.pop()
+                box = hub.mail[self._ranks, sender, own]
+                hub.wait_for(lambda: len(box) > number, {sender}.copy)  # noqa: B023
+                buffer.copy_(box[number].view(buffer.shape))
+                box[number] = buffer.new_empty(0)
+
+        return finish
+
     def _meet(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         hub, key = self._hub, (self._ranks, self._round)
         self._round += 1
@@ -71,11 +103,7 @@ class _ThreadGroup(Group):
         if len(arrived) == self.size:
             del hub.rounds[key]
             hub.turn.notify_all()
-        random_state = torch.get_rng_state()
-        hub.turn.wait_for(lambda: len(arrived) == self.size or hub.finished & {*self._ranks} - arrived.keys())
-        torch.set_rng_state(random_state)
-        if len(arrived) < self.size:
-            raise RuntimeError("a rank ended while another was waiting for it in a collective")
+        hub.wait_for(lambda: len(arrived) == self.size, lambda: {*self._ranks} - arrived.keys())
         return [arrived[rank] for rank in self._ranks]
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from meshwright.capture.tree import Flattener
-from meshwright.checking.compare import backward, relative_error, tolerance
+from meshwright.checking.compare import backward, relative_error, rounding_floors, tolerance
 from meshwright.checking.divergence import first_divergence
-from meshwright.checking.simulate import copy_of_call
+from meshwright.checking.simulate import copy_of_call, whole_inputs
 from meshwright.checking.threads import run_ranks
 from meshwright.planning.plan import Plan, as_module
 from meshwright.planning.plan import plan as make_plan
@@ -84,16 +84,20 @@ def verify_plan(
             flat.describe(called(*own_args, **own_kwargs))
         return [each.detach() for each in flat.leaves], backward(flat.leaves, sources)
 
+    plan = whole_inputs(plan)
     outputs, gradients = run(oracle, copy_of_call(args, kwargs))
     limit = tolerance(plan._placed.graph)
     scale = max((float(each.abs().max()) for each in gradients.values() if each.numel()), default=0.0)
 
+    floors = [0.0] * len(outputs)
+
     def compare(world: World) -> tuple[float, float, Any]:
         own = copy_of_call(args, kwargs)
-        split = parallelize_in(world, module, own[0], own[1], None, plan, {}, learns=True)
-        own_outputs, own_gradients = run(split, own)
+        split = parallelize_in(world, module, own[0], own[1], None, plan, {"train": True})
         engine = engine_of(split)
-        errors = [relative_error(*pair) for pair in zip(own_outputs, outputs, strict=True)]
+        engine.workshop.seeds = False  # to draw the numbers that one device draws
+        own_outputs, own_gradients = run(split, own)
+        errors = [relative_error(*each) for each in zip(own_outputs, outputs, floors, strict=True)]
         # A gradient that is zero but for rounding is measured against the others.
         gradient_errors = [
             relative_error(whole(engine, name, own_gradients[name]), expected, floor=scale * 1e-2)
@@ -102,6 +106,11 @@ def verify_plan(
         return max(errors, default=0.0), max(gradient_errors, default=0.0), engine.latest
 
     results = run_ranks(plan.mesh.size, compare)
+    if max(each[0] for each in results) > limit:
+        floors = rounding_floors(
+            lambda *each: run(*each)[0], module, copy_of_call(args, kwargs), outputs, limit
+        )
+        results = run_ranks(plan.mesh.size, compare)
     output_error, gradient_error = (max(each[index] for each in results) for index in (0, 1))
     ok = max(output_error, gradient_error) <= limit
     operator = None

@@ -39,7 +39,7 @@ def generate(
     device: Annotated[str | None, Option(help="cpu, cuda, ascend, ...", rich_help_panel=_SPLITTING)] = None,
     devices: Annotated[str | None, Option(help="Which ones, as in 5,7.", rich_help_panel=_SPLITTING)] = None,
     mesh: Annotated[str | None, Option(help="Axes, as in a=2,b=2.", rich_help_panel=_SPLITTING)] = None,
-    strategy: Annotated[str, Option(help="auto or tensor.", rich_help_panel=_SPLITTING)] = "auto",
+    strategy: Annotated[str, Option(help="auto, tensor or pipeline.", rich_help_panel=_SPLITTING)] = "auto",
     memory: Annotated[
         str | None, Option(help="The limit per rank, as in 20GiB.", rich_help_panel=_SPLITTING)
     ] = None,
@@ -50,6 +50,9 @@ def generate(
         str | None, Option(help="A Ray cluster's address, or local.", rich_help_panel=_SPLITTING)
     ] = None,
     dtype: Annotated[str | None, Option(help="Default: the checkpoint's.", rich_help_panel=_LOADING)] = None,
+    adapter: Annotated[
+        str | None, Option(metavar="FOLDER", help="A LoRA adapter that PEFT saved.", rich_help_panel=_LOADING)
+    ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit.", rich_help_panel=_LOADING)] = None,
     offline: Annotated[
         bool, Option("--offline", help="Never ask the hub.", rich_help_panel=_LOADING)
@@ -85,6 +88,7 @@ def generate(
         strategy=strategy,
         memory=None if memory is None else parse_bytes(memory),
         compile=compile,
+        adapter=adapter and _text(os.path.abspath(os.path.expanduser(adapter)), "--adapter"),
         revision=revision,
         offline=offline,
         trust_remote_code=trust_remote_code,

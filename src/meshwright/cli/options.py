@@ -9,7 +9,7 @@ from typer import Argument, Option
 from meshwright.errors import MeshwrightError
 from meshwright.units import parse_bytes
 
-SIZES, SPLITTING = "The call (for a hub name or a folder)", "Splitting"
+SIZES, SPLITTING, TRAINING = "The call (for a hub name or a folder)", "Splitting", "Training"
 
 Model = Annotated[
     str, Argument(help="A hub name, a folder, or file.py:function returning (model, args, kwargs).")
@@ -26,7 +26,8 @@ Memory = Annotated[
 Strategy = Annotated[
     str,
     Option(
-        help="auto, tensor, data or fsdp; or by axis, as in dp=fsdp,tp=tensor.", rich_help_panel=SPLITTING
+        help="auto, tensor, data, fsdp or pipeline; or by axis, as in dp=fsdp,tp=tensor.",
+        rich_help_panel=SPLITTING,
     ),
 ]
 Shard = Annotated[
@@ -40,6 +41,15 @@ Shard = Annotated[
 NoSearch = Annotated[
     bool, Option("--no-search", help="Only propagate the pins and annotations.", rich_help_panel=SPLITTING)
 ]
+
+Recompute = Annotated[
+    bool,
+    Option("--recompute", help="Keep fewer activations, and compute them again.", rich_help_panel=TRAINING),
+]
+Microbatches = Annotated[
+    int | None, Option(min=1, help="Parts of a step. Default: 4 per stage.", rich_help_panel=TRAINING)
+]
+Chunks = Annotated[int | None, Option(min=1, help="A pipeline's stages per rank.", rich_help_panel=TRAINING)]
 
 _Spec = tuple[str | tuple[str, ...] | None, ...]
 
@@ -66,9 +76,11 @@ def planning_options(
     strategy: str,
     shard: list[str] | None,
     no_search: bool,
+    **others: Any,
 ) -> dict[str, Any]:
     """Needs no torch, so that a slip of the keyboard is reported at once."""
     options: dict[str, Any] = {"train": train, "strategy": _strategy(strategy), "search": not no_search}
+    options |= {name: value for name, value in others.items() if value is not None}
     if hardware is not None:
         options["hardware"] = _hardware(hardware)
     if memory is not None:

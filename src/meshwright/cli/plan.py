@@ -41,6 +41,23 @@ def plan(
     strategy: shared.Strategy = "auto",
     shard: shared.Shard = None,
     no_search: shared.NoSearch = False,
+    recompute: shared.Recompute = False,
+    microbatches: shared.Microbatches = None,
+    chunks: shared.Chunks = None,
+    inputs: Annotated[
+        str,
+        Option(help="whole, or local: --batch is then each rank's part.", rich_help_panel=shared.TRAINING),
+    ] = "whole",
+    adapter: Annotated[
+        str | None,
+        Option(
+            metavar="FOLDER", help="A LoRA adapter; its config is enough.", rich_help_panel=shared.TRAINING
+        ),
+    ] = None,
+    format_mode: Annotated[
+        str | None,
+        Option(help="For Ascend: plain, or private for NZ weights.", rich_help_panel=shared.SPLITTING),
+    ] = None,
     output: Annotated[
         Path | None, Option("-o", metavar="FILE", help="Save the plan, for parallelize(plan=...).")
     ] = None,
@@ -54,7 +71,18 @@ def plan(
 
     axes = shared.parse_axes(mesh)
     options = shared.planning_options(
-        train=train, hardware=hardware, memory=memory, strategy=strategy, shard=shard, no_search=no_search
+        train=train,
+        hardware=hardware,
+        memory=memory,
+        strategy=strategy,
+        shard=shard,
+        no_search=no_search,
+        recompute=recompute,
+        microbatches=microbatches,
+        chunks=chunks,
+        inputs=inputs,
+        adapter=adapter,
+        format_mode=format_mode,
     )
     _check_destinations(output, html)
     progress = Progress(shown=True)
@@ -64,7 +92,7 @@ def plan(
             subject = models.load(
                 model,
                 batch=batch,
-                default_batch=math.prod(axes.values()) if train else 1,
+                default_batch=math.prod(axes.values()) if train and inputs != "local" else 1,
                 seq=seq,
                 dtype=dtype,
                 train=train,

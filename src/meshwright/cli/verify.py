@@ -30,6 +30,8 @@ def verify(
     strategy: shared.Strategy = "auto",
     shard: shared.Shard = None,
     no_search: shared.NoSearch = False,
+    recompute: shared.Recompute = False,
+    chunks: shared.Chunks = None,
     as_json: shared.AsJson = False,
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
@@ -45,7 +47,14 @@ def verify(
     else:
         raise MeshwrightError("verify needs the number of ranks. Give -n 2, or --mesh dp=2,tp=2.")
     options = shared.planning_options(
-        train=train, hardware=hardware, memory=memory, strategy=strategy, shard=shard, no_search=no_search
+        train=train,
+        hardware=hardware,
+        memory=memory,
+        strategy=strategy,
+        shard=shard,
+        no_search=no_search,
+        recompute=recompute,
+        chunks=chunks,
     )
     progress = Progress(shown=True)
     # What the model's code prints is not part of the result.

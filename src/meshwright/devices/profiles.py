@@ -38,6 +38,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     operator_seconds: _Seconds
     bytes_per_group: Annotated[int, msgspec.Meta(ge=0)] = 0
     """What the collective library reserves for each group of ranks."""
+    peer_bytes_per_second: _Rate | None = None
+    """Where devices are wired in pairs and not through a switch: the rate to any one other device."""
 
 
 _GIB, _TIB = 2**30, 2**40
@@ -53,6 +55,7 @@ def _from_peaks(
     link_gb: float,
     network_gb: float,
     devices_per_host: int = 8,
+    peer_gb: float | None = None,
 ) -> Profile:
     """`tflops` is for 16 and for 32 bits.
 
@@ -72,6 +75,7 @@ def _from_peaks(
         collective_seconds=10e-6,
         operator_seconds=5e-6,
         bytes_per_group=_HCCL_GROUP_BYTES if name.startswith("ascend") else 0,
+        peer_bytes_per_second=peer_gb and 0.7 * peer_gb * 1e9,
     )
 
 
@@ -83,13 +87,13 @@ _PROFILES = (
     _from_peaks("h100", 80, (989.4, 66.9), 3.35e12, 450, 50),
     # Ascend. 16-bit rates are cores x clock x 8192, from CANN's platform_config/*.ini, which also gives the
     # memory. float32, bandwidth and links are from Huawei's model, whose products we paired with chips by
-    # their rates. An A2's 196 GB/s is the sum over a full mesh of 8 devices.
+    # their rates. An A2's 196 GB/s is the sum over a full mesh of 8 devices, so a pair has 28.
     # Unverified: the 910B1's float32 and bandwidth are the 910B2's.
-    _from_peaks("ascend-910b1", 64, (364, 99.5), 1.6 * _TIB, 196, 25),
-    _from_peaks("ascend-910b2", 64, (354, 99.5), 1.6 * _TIB, 196, 25),
-    _from_peaks("ascend-910b3", 64, (295, 83), 1.6 * _TIB, 196, 25),
-    _from_peaks("ascend-910b4", 32, (246, 75), 0.8 * _TIB, 196, 25),
-    _from_peaks("ascend-910b4-1", 64, (246, 75), 1.6 * _TIB, 196, 25),
+    _from_peaks("ascend-910b1", 64, (364, 99.5), 1.6 * _TIB, 196, 25, peer_gb=28),
+    _from_peaks("ascend-910b2", 64, (354, 99.5), 1.6 * _TIB, 196, 25, peer_gb=28),
+    _from_peaks("ascend-910b3", 64, (295, 83), 1.6 * _TIB, 196, 25, peer_gb=28),
+    _from_peaks("ascend-910b4", 32, (246, 75), 0.8 * _TIB, 196, 25, peer_gb=28),
+    _from_peaks("ascend-910b4-1", 64, (246, 75), 1.6 * _TIB, 196, 25, peer_gb=28),
     # A3: a rank is one die. Unverified: the network, which is the A2's (so not a super-pod), and the 9392's
     # float32 and bandwidth, which are the 9382's.
     _from_peaks("ascend-910-9362", 64, (246, 75), 1.6 * _TIB, 196, 25, 16),

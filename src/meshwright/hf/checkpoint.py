@@ -14,9 +14,9 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from meshwright.errors import LoadError
-from meshwright.runtime.engine import named_weights
 from meshwright.runtime.safetensors_file import quantized
 from meshwright.runtime.sources import Computed, Source
+from meshwright.runtime.watch import named_weights
 
 _COMPARED_ROWS = 1024
 

@@ -16,6 +16,7 @@ from meshwright.errors import LoadError
 from meshwright.hf import checkpoint, skeleton
 from meshwright.hf.model import context_length
 from meshwright.hf.repository import Repository
+from meshwright.runtime.watch import named_weights
 
 _PLANNED_TOKENS, _VERIFIED_TOKENS = 256, 16
 _IMAGE_SIDE = 224
@@ -50,6 +51,11 @@ def to_plan(repository: Repository, batch: int, seq: int | None, dtype: str | No
     return example
 
 
+def training_inputs(model: Any, batch: int, seq: int | None) -> dict[str, Any]:
+    """Of the right shapes, with labels."""
+    return _Inputs(model, batch, model.dtype, None).example(seq, _PLANNED_TOKENS, train=True).kwargs
+
+
 def to_verify(repository: Repository, batch: int, seq: int | None, dtype: str | None, train: bool) -> Example:
     """Real weights and seeded inputs. The model is in eval mode, since dropout would differ between runs."""
     config, stored = repository.config(), repository.tensors()
@@ -58,7 +64,7 @@ def to_verify(repository: Repository, batch: int, seq: int | None, dtype: str | 
     inputs = _Inputs(model, batch, chosen, torch.Generator().manual_seed(0))
     example = inputs.example(seq, _VERIFIED_TOKENS, train)
     sources = checkpoint.match(model, stored, repository.name)
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+    for name, tensor in named_weights(model).items():
         if name in sources:
             values = sources[name].read({}).to(tensor.dtype)
             if isinstance(tensor, torch.nn.Parameter):

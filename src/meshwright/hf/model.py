@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import zlib
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +15,11 @@ from transformers.cache_utils import DynamicLayer
 from meshwright.capture.call import State
 from meshwright.capture.graph import bytes_of
 from meshwright.errors import MeshwrightError, RankError, ShardingError
-from meshwright.runtime.module import SplitModule, engine_of
+from meshwright.hf.adapter import Adapter
+from meshwright.runtime.engine import Engine
+from meshwright.runtime.exporting import WAIT_SECONDS, SavesPretrained, export
+from meshwright.runtime.local_batch import Call
+from meshwright.runtime.module import call_split, engine_of
 from meshwright.runtime.world import World
 
 
@@ -40,15 +44,15 @@ _UNSUPPORTED = {
 }
 
 
-class SplitPretrainedModel(SplitModule):
+class SplitPretrainedModel(SavesPretrained):
     config: Any
     generation_config: Any
+    _meshwright_adapter: Adapter | None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        engine = engine_of(self)
         if args or not any(kwargs.get(name) is not None for name in _CACHE_ARGUMENTS):
-            args, kwargs = with_cache(self, engine.planner.forward, args, kwargs)
-        result = engine(args, kwargs)
+            args, kwargs = with_cache(self, engine_of(self), args, kwargs)
+        result = call_split(self, (args, kwargs))
         for name in _CACHE_ARGUMENTS:
             _count_empty_layers(kwargs.get(name))
         return result
@@ -81,10 +85,22 @@ class SplitPretrainedModel(SplitModule):
         criteria.world = engine_of(self).world
         return criteria
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ShardingError(
-            "save_pretrained() would write one rank's shards. Use meshwright.full_state_dict(model)."
-        )
+    def _for_a_step(self, call: Call) -> Call:
+        return with_cache(self, engine_of(self), tuple(call[0]), dict(call[1]))
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], *, timeout: float = WAIT_SECONDS, **options: Any
+    ) -> None:
+        """A folder that plain transformers loads; with an adapter, the adapter alone, for plain PEFT."""
+        adapter = self._meshwright_adapter
+        if adapter is None:
+            super().save_pretrained(save_directory, timeout=timeout, **options)
+        else:
+            write = functools.partial(adapter.write, **options)
+            export(self, save_directory, timeout, write, adapter.names.__contains__)
+
+    def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ShardingError("A plan decides what is recomputed. Use from_pretrained(..., recompute=True).")
 
 
 class _AgreedCriteria(StoppingCriteriaList):
@@ -108,13 +124,17 @@ class _AgreedCriteria(StoppingCriteriaList):
 
 
 def with_cache(
-    model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Names the arguments, and passes the cache that the model would make, so that it stays split."""
-    names = list(inspect.signature(forward).parameters)
+    names = list(inspect.signature(engine.planner.forward).parameters)
     if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
         return args, kwargs
     kwargs = dict(zip(names, args)) | kwargs
+    # A model that is being trained, or that gets local inputs, makes no cache unless it is asked to.
+    is_plain = engine.trains or engine.searched.execution.data_axes is not None
+    if is_plain and kwargs.get("use_cache") is None and ("use_cache" in names or model.can_generate()):
+        kwargs["use_cache"] = False
     config = model.config.get_text_config(decoder=True)
     wanted = getattr(config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
     name = next((each for each in _CACHE_ARGUMENTS if each in names), None)

@@ -16,12 +16,17 @@ from meshwright.capture.call import Arguments
 from meshwright.capture.fingerprint import installed_fingerprint
 from meshwright.errors import PlanError
 from meshwright.hf import checkpoint, skeleton
+from meshwright.hf.adapter import Adapter
+from meshwright.hf.example import training_inputs
 from meshwright.hf.model import STATE, SplitPretrainedModel, context_length
 from meshwright.hf.repository import HUB_OPTIONS, Repository
+from meshwright.planning.options import Options
 from meshwright.progress import Progress
 from meshwright.runtime import job
+from meshwright.runtime.local_batch import shard_of
 from meshwright.runtime.module import engine_of
-from meshwright.runtime.parallelize import planner_for, search_once, split
+from meshwright.runtime.parallelize import parse_options, planner_for, search_once, split
+from meshwright.runtime.sources import Source
 from meshwright.runtime.world import World
 from meshwright.sharding.mesh import Mesh
 
@@ -36,8 +41,9 @@ def from_pretrained(
     *,
     mesh: Mesh | None = None,
     dtype: torch.dtype | str | None = None,
-    batch: int = 1,
+    batch: int | None = None,
     seq: int | None = None,
+    adapter: Any = None,
     model_class: Any = None,
     trust_remote_code: bool = False,
     progress: bool = True,
@@ -45,13 +51,13 @@ def from_pretrained(
 ) -> Any:
     """A Hugging Face model split over the job's ranks, with transformers' `generate`.
 
-    `batch` and `seq` are the largest sizes that must fit in memory; any size can be run. `options` are those
-    of `parallelize`, the hub's (`revision`, `token`, `local_files_only`, ...), `attn_implementation` and
-    `experts_implementation`.
+    `batch` and `seq` are the largest sizes that must fit in memory; any size can be run. `adapter` is a
+    `peft.LoraConfig`, or the folder of a saved one. `options` are those of `parallelize`, the hub's
+    (`revision`, `token`, `local_files_only`, ...), `attn_implementation` and `experts_implementation`.
     """
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     repository = Repository(os.path.expanduser(name_or_folder), hub, trust_remote_code)
-    options |= {"batch": batch, "seq": seq, "model_class": model_class, "shown": progress}
+    options |= {"batch": batch, "seq": seq, "adapter": adapter, "model_class": model_class, "shown": progress}
     return load(job.current(), repository, mesh, dtype, **options)
 
 
@@ -61,48 +67,68 @@ def load(
     mesh: Mesh | None = None,
     dtype: torch.dtype | str | None = None,
     *,
-    batch: int = 1,
+    batch: int | None = None,
     seq: int | None = None,
+    adapter: Any = None,
     model_class: Any = None,
     shown: bool = False,
     compile: bool = False,
     **options: Any,
 ) -> Any:
-    for name, size in (("batch", batch), ("seq", 1 if seq is None else seq)):
-        if not isinstance(size, int) or size < 1:
+    for name, size in (("batch", batch), ("seq", seq)):
+        if size is not None and (not isinstance(size, int) or size < 1):
             raise PlanError(f"{name}={size!r} is not a size. Use a whole number from 1 up.")
     settings = {name: options.pop(name) for name in _MODEL_SETTINGS if name in options}
     progress = Progress(shown and world.rank == 0)
     has_bfloat16 = world.supports_bfloat16()
 
-    def prepare() -> tuple[Any, Any]:
+    mesh, parsed = parse_options(world, mesh, options)
+    if not parsed.train:
+        parsed = _for_generating(parsed)
+
+    def prepare() -> tuple[Any, dict[str, Source], Adapter | None]:
         config = repository.config()
         stored = repository.tensors()
         chosen = skeleton.choose_dtype(dtype, config, stored, has_bfloat16)
-        model = skeleton.build(repository, config, chosen, model_class, **settings)
-        return model, checkpoint.match(model, stored, repository.name)
+        model = skeleton.build(repository, config, chosen, model_class, **settings).train(parsed.train)
+        sources = checkpoint.match(model, stored, repository.name)
+        if adapter is None:
+            return model, sources, None
+        lora = Adapter(model, adapter, parsed.train)
+        return lora.model, lora.sources(world, sources), lora
 
     with progress.stage(f"Reading {repository.name}"):
-        model, sources = world.together(prepare)
-    planner = planner_for(world, model, mesh, options)
-    # Each step reads every weight and the cache holds whole sequences, so splitting the batch cannot help.
-    if {"data", "fsdp"}.intersection(planner.options.strategies):
-        raise PlanError(
-            "from_pretrained keeps the batch whole, for the KV cache's sake. Use strategy 'auto' or 'tensor'."
-        )
-    if planner.options.search:
-        planner.options = planner.options.with_auto_as("tensor")
+        model, sources, lora = world.together(prepare)
+    planner = planner_for(world, model, mesh, parsed)
     planner.progress = progress
     planner.key = _key(model, world) if world.rank == 0 else None
-    seq = seq or min(_DEFAULT_SEQ, context_length(model.config) or _DEFAULT_SEQ)
-    example, largest = (_first_call(model, world, batch, tokens) for tokens in (_EXAMPLE_TOKENS, seq))
+    parts = shard_of(mesh, parsed.execution(mesh).data_axes or (), world.rank)[1]
+    if parsed.train:
+        kwargs = training_inputs(model, batch * parts if batch else max(world.size, 2), seq)
+        example = largest = Arguments((), kwargs, STATE, world.device.type, learns=True)
+    else:
+        seq = seq or min(_DEFAULT_SEQ, context_length(model.config) or _DEFAULT_SEQ)
+        rows = (batch or 1) * parts
+        example, largest = (_first_call(model, world, rows, tokens) for tokens in (_EXAMPLE_TOKENS, seq))
     searched = search_once(world, planner, example, largest)
     split(world, planner, searched, sources, STATE, example, SplitPretrainedModel)
-    engine_of(model).compiles = compile
-    if batch == 1 and planner.options.memory is None:  # no size was asked for, so none is a surprise
-        engine_of(model).planned_batch = None
+    type(model)._meshwright_adapter = lora
+    engine = engine_of(model)
+    engine.workshop.compiles = compile
+    if batch is None and parsed.memory is None:  # no size was asked for, so none is a surprise
+        engine.planned_batch = None
     planner.progress = Progress()  # a later capture must not write into the middle of streamed text
     return model
+
+
+def _for_generating(options: Options) -> Options:
+    """A step reads every weight and the cache holds whole sequences, so splitting the batch cannot help."""
+    if {"data", "fsdp"}.intersection(options.strategies):
+        raise PlanError(
+            "from_pretrained keeps the batch whole, for the KV cache's sake. Use strategy 'auto' or "
+            "'tensor', or train=True."
+        )
+    return options.with_auto_as("tensor") if options.search else options
 
 
 def _first_call(model: Any, world: World, batch: int, tokens: int) -> Arguments:

@@ -31,6 +31,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     strategy: str
     memory: int | None
     compile: bool
+    adapter: str | None
     revision: str | None
     offline: bool
     trust_remote_code: bool

@@ -33,6 +33,7 @@ def generate(request: Request) -> None:
         "strategy": request.strategy,
         "memory": request.memory,
         "compile": request.compile,
+        "adapter": request.adapter,
         "shown": not request.quiet,
     }
     mesh = Mesh(**request.mesh) if request.mesh else None

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from meshwright.lowering import intrinsics
+from meshwright.lowering import entering, intrinsics, randomness, saving
 from meshwright.lowering.gradients import nothing
 from meshwright.lowering.group import Group
-from meshwright.lowering.localize import RankGraph
+from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import DEVICE, Complex, Constant, Items, Op, Value, from_name, resolve
 from meshwright.sharding.sizes import FUNCTIONS, Expr, Symbol, spell
 
@@ -38,7 +38,15 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
     "local.mean_part": intrinsics.mean_part,
     "local.cross_entropy": intrinsics.cross_entropy,
     "local.nothing": nothing,
+    "local.await_sums": entering.await_sums,
 }
+_SEVERAL_RESULTS: dict[str, Callable[..., Any]] = {
+    "local.enter": entering.enter,
+    "local.seeded": randomness.seeded,
+    "local.regathering": saving.regathering,
+    "local.recomputed": saving.recomputed,
+}
+_INTRINSICS |= _SEVERAL_RESULTS
 
 
 @dataclass(frozen=True)
@@ -59,15 +67,7 @@ def generate(
     writer.scope |= {f"axis{axis}": group for axis, group in enumerate(groups)}
     lines = [f"[{', '.join(map(writer.spell, graph.inputs))}] = inputs"]
     lines += [f"{spell(Symbol(number))} = sizes[{int(number)}]" for number in symbols]
-    last_use = {value.name: index for index, op in enumerate(graph.ops) for value in op.tensors}
-    last_use |= {output.name: -1 for output in graph.outputs if isinstance(output, Value)}
-    for index, op in enumerate(graph.ops):
-        lines += writer.statements(op)
-        done = {
-            writer.spell(v): None for v in op.tensors if last_use[v.name] == index and v.name not in weights
-        }
-        lines[-1] += f"; del {', '.join(done)}" if done else ""
-    lines.append(f"return [{', '.join(map(writer.spell, graph.outputs))}]")
+    lines += writer.body(graph)
     source = "def program(inputs, sizes):\n" + "".join(f"    {line}\n" for line in lines)
     exec(compile(source, "<meshwright program>", "exec"), writer.scope)
     return Program(source, writer.scope["program"])
@@ -78,14 +78,34 @@ class _Writer:
         self.scope = scope
         self._weights = weights
         self._names: dict[str, str] = {}
-        self._taken = {*scope, "inputs", "sizes", "program"}
+        self._taken = {*scope, "inputs", "sizes", "program", "body"}
 
-    def statements(self, op: Op) -> list[str]:
+    def body(self, graph: RankGraph) -> list[str]:
+        """Each tensor is dropped after its last use."""
+        lines = []
+        last_use = {value.name: index for index, op in enumerate(graph.ops) for value in op.tensors}
+        last_use |= {output.name: -1 for output in graph.outputs if isinstance(output, Value)}
+        for index, op in enumerate(graph.ops):
+            lines += self._statements(op)
+            done = {
+                self.spell(v): None
+                for v in op.tensors
+                if last_use[v.name] == index and v.name not in self._weights
+            }
+            lines[-1] += f"; del {', '.join(done)}" if done else ""
+        return [*lines, f"return [{', '.join(map(self.spell, graph.outputs))}]"]
+
+    def _statements(self, op: Op) -> list[str]:
+        definition = []
+        if isinstance(inner := op.get("body"), RankGraph):
+            head = f"def body({', '.join(map(self.spell, inner.inputs))}):"
+            definition = [head, *(f"    {line}" for line in self.body(inner))]
         call = self.spell(op.inputs[0]) if op.mark else self._call(op)
         targets = ["_" if output is None else self.spell(output) for output in op.outputs]
-        unpacks = op.target.count(".") == 2 and _returns_several(resolve(op.target))
+        unpacks = op.target in _SEVERAL_RESULTS
+        unpacks |= op.target.count(".") == 2 and _returns_several(resolve(op.target))
         if op.needs:
-            inputs = "".join(f", {self.spell(value)}" for value in op.inputs)
+            inputs = "".join(f", {self.spell(value)}" for value in op.inputs if op.kind != "aten.detach")
             empties = [
                 f"nothing({self.spell(v.shape)}, {self.spell(Constant(v.dtype))}, device{inputs})"
                 for v in op.results
@@ -94,7 +114,7 @@ class _Writer:
             call += f" if {' and '.join(map(spell, op.needs))} else {otherwise}"
         assigned = f"[{', '.join(targets)}] = " if unpacks else "".join(f"{target} = " for target in targets)
         reads = [f"{spell(symbol)} = {targets[output]}.size({int(dim)})" for symbol, output, dim in op.binds]
-        return [assigned + call, *reads]
+        return [*definition, assigned + call, *reads]
 
     def spell(self, arg: Any) -> str:
         if isinstance(arg, Value):
@@ -105,6 +125,8 @@ class _Writer:
         if isinstance(arg, Items | list | tuple):
             items = [self.spell(item) for item in (arg.items if isinstance(arg, Items) else arg)]
             return f"({', '.join(items)}{',' * (len(items) == 1)})"
+        if isinstance(arg, RankGraph):
+            return "body"
         if isinstance(arg, Constant):
             return "device" if arg == DEVICE else self._bind(arg.name, from_name(arg.name))
         if isinstance(arg, Complex):
@@ -119,6 +141,7 @@ class _Writer:
             method = getattr(Group, op.target.removeprefix("group.")).__name__
             return f"axis{int(op.get('axis'))}.{method}({', '.join(args[1:])})"
         if op.target in _INTRINSICS:
+            args = args[1:] if "body" in op.args else args  # it reads the sizes from the function around it
             if "axes" in op.args:
                 args[-1] = f"[{', '.join(f'axis{int(axis)}' for axis in op.get('axes'))}]"
             return f"{self._bind(op.target, _INTRINSICS[op.target])}({', '.join(args)})"

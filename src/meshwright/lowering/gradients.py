@@ -1,17 +1,32 @@
 """Each change of layout with its transpose, from which autograd derives the backward pass.
 
 The gradient of a split value is split alike. That of a replicated value, or of a partial sum, is replicated.
+Where one device would have no gradient, no rank has one, and none runs the collective.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshwright.errors import ShardingError
 from meshwright.lowering.group import Deal, Group
+
+
+def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """A backward pass that autograd recorded would lack the collectives of its own backward pass."""
+
+    @functools.wraps(backward)
+    def checked(context: Any, *gradients: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise ShardingError("A split model has no gradients of gradients. Leave out create_graph=True.")
+        return backward(context, *gradients)
+
+    return checked
 
 
 class DifferentiableGroup(Group):
@@ -24,8 +39,11 @@ class DifferentiableGroup(Group):
     def all_reduce(self, tensor: Tensor) -> Tensor:
         return _paired(tensor, self._inner.all_reduce, _same)
 
-    def enter(self, tensor: Tensor) -> Tensor:
-        return _paired(tensor, _same, self._inner.all_reduce)
+    def start_sums(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        return self._inner.start_sums(tensors)
+
+    def start_reduce_scatter(self, tensor: Tensor, deal: Deal) -> Callable[[], Tensor]:
+        return self._inner.start_reduce_scatter(tensor, deal)
 
     def owe(self, tensor: Tensor) -> Tensor:
         return _paired(tensor, self._inner.owe, _same)
@@ -77,19 +95,25 @@ class _Paired(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: Tensor, forward: Any, backward: Any) -> Any:
         context.transpose = backward
+        context.set_materialize_grads(False)
         return forward(tensor).detach()
 
     @staticmethod
+    @first_order_only
     def backward(context: Any, *gradients: Tensor) -> Any:
-        return context.transpose(gradients[0]), None, None
+        return None if gradients[0] is None else context.transpose(gradients[0]), None, None
 
 
 class _Nothing(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, shape: Sequence[int], dtype: torch.dtype, *inputs: Tensor) -> Any:
         context.kinds = [(each.shape, each.dtype) for each in inputs]
+        context.set_materialize_grads(False)
         return inputs[0].new_zeros(shape, dtype=dtype)
 
     @staticmethod
+    @first_order_only
     def backward(context: Any, *gradients: Tensor) -> Any:
+        if gradients[0] is None:
+            return (None,) * (2 + len(context.kinds))
         return None, None, *(gradients[0].new_zeros(shape, dtype=dtype) for shape, dtype in context.kinds)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
 
 Deal: TypeAlias = tuple[int, int, Sequence[int], Sequence[int]]
 """A dim, the `outer` and `widths` of its `Cut`, and the number of units that each rank has."""
+Parcel: TypeAlias = tuple[int, torch.Tensor]
+"""A peer's index, and a contiguous tensor."""
 
 
 class Group(ABC):
@@ -52,9 +54,29 @@ class Group(ABC):
         """A whole tensor as a partial sum."""
         return tensor if self.index == 0 else torch.zeros_like(tensor)
 
-    def enter(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A whole tensor goes into split work. That is free, but its gradient must be summed."""
-        return tensor
+    def start_sums(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+        """All-reduces tensors of one dtype together. Other work can be done before asking for the sums."""
+        sums = unflatten(self.all_reduce(flatten(tensors)), [tensor.shape for tensor in tensors])
+        return lambda: sums
+
+    def start_reduce_scatter(self, tensor: torch.Tensor, deal: Deal) -> Callable[[], torch.Tensor]:
+        own = self.reduce_scatter(tensor, deal)
+        return lambda: own
+
+    def start_exchange(self, sent: Sequence[Parcel], received: Sequence[Parcel]) -> Callable[[], object]:
+        """Sends tensors to single ranks, and fills others from them. A pair matches its parcels in order."""
+        raise NotImplementedError(f"{type(self).__name__} has no peers to send to")
+
+
+def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def unflatten(flat: torch.Tensor, shapes: Sequence[torch.Size]) -> list[torch.Tensor]:
+    if len(shapes) == 1:
+        return [flat]
+    pieces = torch.split_with_sizes(flat, [shape.numel() for shape in shapes])
+    return [piece.view(shape) for piece, shape in zip(pieces, shapes)]
 
 
 def extents(deal: Deal) -> list[int]:

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from meshwright.capture.cleanup import without_unused
+from meshwright.lowering.buckets import ENTER, bucketed
+from meshwright.lowering.randomness import SEED
+from meshwright.lowering.rank_graph import RankGraph as RankGraph
+from meshwright.lowering.rank_graph import Segment, nested
+from meshwright.lowering.recompute import joined
+from meshwright.planning.backward import recomputed
+from meshwright.planning.moves import is_gathered_again
 from meshwright.planning.placed import Choice, Placed, entering_axes
 from meshwright.sharding.layout import (
     PARTIAL,
@@ -18,29 +25,34 @@ from meshwright.sharding.layout import (
     splits,
 )
 from meshwright.sharding.mesh import Mesh
-from meshwright.sharding.op import DEVICE, Constant, Items, Op, Value
+from meshwright.sharding.op import DEVICE, Constant, Items, Op, Value, resolve
 from meshwright.sharding.route import Holdings, Step
 from meshwright.sharding.rules import rule_for
-from meshwright.sharding.sizes import Expr, Size, Symbol, product
+from meshwright.sharding.sizes import Size, product
 
 
-@dataclass(frozen=True)
-class RankGraph:
-    inputs: tuple[Value, ...]
-    ops: list[Op]
-    outputs: tuple[Value | Symbol | Expr, ...]
-
-
-def localize(placed: Placed, mesh: Mesh, rank: int) -> RankGraph:
-    graph, lowering = placed.graph, _Lowering(placed, mesh, rank)
+def localize(
+    placed: Placed,
+    mesh: Mesh,
+    rank: int,
+    layouts: Sequence[Layout | None] | None = None,
+    seeded: bool = False,
+) -> RankGraph:
+    """`layouts` are those of the outputs. With `seeded`, random operators draw from the call's `SEED`."""
+    graph, lowering = placed.graph, _Lowering(placed, mesh, rank, seeded)
     inputs = tuple(lowering.local(value, placed.sources[value.name]) for value in graph.inputs)
     # State that is both split and written in place is gathered for the call, and written back after it.
     borrowed = {value: shard for value, shard in zip(graph.inputs, inputs) if value.name in graph.written}
     borrowed = {value: shard for value, shard in borrowed.items() if splits(placed.sources[value.name])}
     for value in borrowed:
         lowering.hold_whole(value)
-    for op, choice in placed.steps():
+    stretches = recomputed(graph) if graph.train and placed.execution.recompute else []
+    starts = {index: stretch.start for stretch in stretches for index in stretch}
+    for index, (op, choice) in enumerate(placed.steps()):
+        if starts.get(index, index) == index:
+            lowering.segments.append(Segment([], index in starts))
         lowering.add(op, choice)
+    lowering.segments.append(Segment([]))
     for value, shard in borrowed.items():
         updated = lowering.as_layout(value, placed.sources[value.name])
         lowering.ops.append(Op("aten.copy_.default", {"self": shard, "src": updated}, (), pinned=True))
@@ -48,9 +60,13 @@ def localize(placed: Placed, mesh: Mesh, rank: int) -> RankGraph:
         (borrowed[output] if output in borrowed and splits(layout) else lowering.as_layout(output, layout))
         if isinstance(output, Value) and layout
         else output
-        for output, layout in zip(graph.outputs, placed.output_layouts())
+        for output, layout in zip(graph.outputs, layouts or placed.output_layouts())
     )
-    return RankGraph(inputs, without_unused(lowering.ops, outputs), outputs)
+    segments = lowering.segments
+    if graph.train:
+        segments = bucketed(segments, {value.name for value in graph.parameters} - graph.written)
+    tickets = {op.results[0].name for each in segments for op in each.ops if op.target == "local.await_sums"}
+    return RankGraph(inputs, joined(segments, outputs, lowering.learning | tickets), outputs)
 
 
 def deal_of(layout: Layout, axis: int, mesh: Mesh, at: tuple[int, ...]) -> Any:
@@ -62,14 +78,30 @@ def deal_of(layout: Layout, axis: int, mesh: Mesh, at: tuple[int, ...]) -> Any:
     return (split.dim, split.cut.outer, split.cut.widths, shares)
 
 
+class _Gathered(NamedTuple):
+    whole: Value
+    shard: Value
+    axis: int
+    deal: Any
+
+
 class _Lowering:
-    def __init__(self, placed: Placed, mesh: Mesh, rank: int) -> None:
-        self.ops: list[Op] = []
-        self._mesh, self._at, self._graph = mesh, mesh.coordinates(rank), placed.graph
+    def __init__(self, placed: Placed, mesh: Mesh, rank: int, seeded: bool) -> None:
+        self.segments = [Segment([])]
+        self.learning = set(placed.graph.needs_gradient)
+        self._mesh, self._at, self._graph, self._seeded = mesh, mesh.coordinates(rank), placed.graph, seeded
         self._layouts = dict(placed.layouts)
         self._holdings = Holdings(placed.graph.written)
         self._copies: dict[tuple[str, Layout], Value] = {}
-        self._entered: dict[tuple[Value, int], Value] = {}
+        self._entered: dict[tuple[Value, tuple[int, ...]], Value] = {}
+        self._gathered: dict[str, _Gathered] = {}
+        self._viewed: dict[str, str] = {}
+        """For each value that may be a view of a gathered weight, that weight."""
+        self._count = 0
+
+    @property
+    def ops(self) -> list[Op]:
+        return self.segments[-1].ops
 
     def local(self, value: Value, layout: Layout, name: str | None = None) -> Value:
         return Value(name or value.name, local_shape(value.shape, layout, self._mesh, self._at), value.dtype)
@@ -81,26 +113,64 @@ class _Lowering:
 
     def as_layout(self, value: Value, target: Layout) -> Value:
         for step in self._holdings.obtain(value.name, self._layouts, target):
-            result = self.local(value, step.after, f"{value.name}:{len(self.ops)}")
-            self._step(step, self._held(value, step.before), result)
+            result = self._copy_of(self.local(value, step.after))
+            source = self._held(value, step.before)
+            self._step(step, source, result)
+            if value.name in self._graph.weightlike and result.name in self._gathered:
+                self._viewed[result.name] = result.name
+            elif step.kind == "take" and source.name in self._viewed:
+                self._viewed[result.name] = self._viewed[source.name]
             self._copies[value.name, step.after] = result
         return self._held(value, target)
 
     def add(self, op: Op, choice: Choice) -> None:
         inputs = [self.as_layout(value, layout) for value, layout in zip(op.inputs, choice)]
+        learning = self._graph.needs_gradient
         if choice and is_absent(choice[0], self._at):
-            learning = self._graph.needs_gradient
             learners = [local for local, value in zip(inputs, op.inputs) if value.name in learning]
             for result in op.results:
                 self._nothing(self.local(result, choice[0]), learners if result.name in learning else [])
             return
+        viewed = {
+            v: self._viewed[local.name] for v, local in zip(op.inputs, inputs) if local.name in self._viewed
+        }
+        if any(value.name in learning for value in op.results):
+            for slot, value in enumerate(op.inputs):
+                if value.name in learning and (axes := entering_axes(choice, slot)):
+                    inputs[slot] = self._enter(inputs[slot], axes)
+        start = len(self.ops)
+        self._compute(op, choice, inputs)
+        results = [self.local(value, layout) for value, layout in zip(op.results, choice[len(inputs) :])]
+
+        def wrap(target: str, **args: Any) -> None:
+            self.ops[start:] = [nested(target, self.ops[start:], results, **args)]
+
+        if self._seeded and op.is_random:
+            shard = [self._at[axis] for axis, _ in splits(choice[-1])]
+            wrap(
+                "local.seeded",
+                seed=SEED,
+                salt=zlib.crc32(f"{op.results[0].name} {shard}".encode()),
+                device=DEVICE,
+            )
+        if viewed and resolve(op.target).is_view:
+            self._viewed |= {value.name: next(iter(viewed.values())) for value in results}
+        lent = dict.fromkeys(name for v, name in viewed.items() if is_gathered_again(self._graph, op, v))
+        if lent and not (self.segments[-1].is_recomputed or op.pinned or op.gives_size):
+            chains = [self._gathers_of(name, range(self._mesh.ndim)) for name in lent]
+            wrap(
+                "local.regathering",
+                wholes=Items(tuple(chain[0].whole for chain in chains)),
+                shards=Items(tuple(chain[-1].shard for chain in chains)),
+                routes=[[(each.axis, each.deal) for each in reversed(chain)] for chain in chains],
+                axes=Items(tuple(range(self._mesh.ndim))),
+            )
+
+    def _compute(self, op: Op, choice: Choice, inputs: list[Value]) -> None:
         if not any(map(splits, choice)):
             self.ops.append(op.with_inputs(inputs))
             return
         rule, learning = rule_for(op), self._graph.needs_gradient
-        for slot, value in enumerate(op.inputs):
-            for axis in entering_axes(choice, slot) if value.name in learning else ():
-                inputs[slot] = self._enter(inputs[slot], axis)
         learners = [local for local, value in zip(inputs, op.inputs) if value.name in learning]
         # A bias counts once in a sum over the ranks.
         if any(placement == PARTIAL and index for placement, index in zip(choice[-1], self._at)):
@@ -146,20 +216,39 @@ class _Lowering:
             deals = {"owner": step.after[step.axis]}
         elif step.kind == "broadcast":
             deals = {"owner": step.before[step.axis], "shape": result.shape}
+        elif step.kind == "all-gather":
+            self._gathered[result.name] = _Gathered(result, source, step.axis, deals["deal0"])
         name = "gather" if step.kind == "all-gather" else step.kind.replace("-", "_")
         args = {"axis": step.axis, "tensor": source, **deals}
         self.ops.append(Op(f"group.{name}", args, (result,), pinned=step.communicates))
 
-    def _enter(self, value: Value, axis: int) -> Value:
-        if (value, axis) not in self._entered or value.name in self._graph.written:
-            result = self._entered[value, axis] = Value(
-                f"{value.name}:{len(self.ops)}", value.shape, value.dtype
-            )
-            self.ops.append(Op("group.enter", {"axis": axis, "tensor": value}, (result,)))
-        return self._entered[value, axis]
+    def _enter(self, value: Value, axes: tuple[int, ...]) -> Value:
+        """What was gathered for this work needs only its own part of the gradient's sum."""
+        if (value, axes) not in self._entered or value.name in self._graph.written:
+            chain = self._gathers_of(value.name, axes)
+            order = dict.fromkeys([*(each.axis for each in chain), *reversed(axes)])  # the slowest link last
+            args: dict[str, Any] = {"tensor": value, "origin": chain[-1].shard if chain else value}
+            args |= {"deals": tuple(each.deal for each in chain), "axes": Items(tuple(order))}
+            self._entered[value, axes] = self._copy_of(value)
+            self.ops.append(Op(ENTER, args, (self._entered[value, axes],)))
+        return self._entered[value, axes]
+
+    def _gathers_of(self, name: str, axes: Sequence[int]) -> list[_Gathered]:
+        """The gathers along `axes` that led straight to a value, the last one first."""
+        chain: list[_Gathered] = []
+        while (gathered := self._gathered.get(name)) and gathered.axis in axes:
+            chain.append(gathered)
+            name = gathered.shard.name
+        return chain
+
+    def _copy_of(self, value: Value) -> Value:
+        self._count += 1
+        copy = Value(f"{value.name}:{self._count}", value.shape, value.dtype)
+        self.learning.update([copy.name] * (value.name in self.learning))
+        return copy
 
     def _nothing(self, like: Value, inputs: list[Value], rename: bool = False) -> Value:
-        result = Value(f"{like.name}:{len(self.ops)}", like.shape, like.dtype) if rename else like
+        result = self._copy_of(like) if rename else like
         args: dict[str, Any] = {"shape": Items(like.shape), "dtype": Constant(like.dtype), "device": DEVICE}
         self.ops.append(
             Op("local.nothing", args | {f"input{i}": each for i, each in enumerate(inputs)}, (result,))

@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from meshwright.capture.graph import Graph
+from meshwright.devices.ascend.formats import NZ_DTYPES
+from meshwright.devices.ascend.layouts import nz_elements
 from meshwright.devices.profiles import Profile
 from meshwright.planning.placed import Choice
 from meshwright.sharding.cut import Cut
-from meshwright.sharding.layout import PARTIAL, REPLICATED, Layout, Split, held_units, is_absent, splits
+from meshwright.sharding.layout import (
+    PARTIAL,
+    REPLICATED,
+    Layout,
+    Split,
+    held_units,
+    is_absent,
+    local_shape,
+    splits,
+)
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.op import Value, from_name
 from meshwright.sharding.route import Step
@@ -23,6 +36,7 @@ _UNKNOWN_SIZE = 16
 """Assumed for a size that depends on a tensor's values."""
 _BACKWARD = 2
 """A backward pass does about twice the work of the forward one."""
+_PRODUCTS = ("aten.linear", "aten.mm", "aten.addmm", "aten.matmul")
 
 
 def _nominal(name: str, flops: float, memory: float, link: float, operator_seconds: float) -> Profile:
@@ -45,8 +59,11 @@ ACCELERATOR = _nominal("a typical accelerator", 2e14, 1.5e12, 1e11, 5e-6)
 
 
 class Costs:
-    def __init__(self, mesh: Mesh, hardware: Sequence[Profile], sizes: Sizes) -> None:
-        """`hardware` has one profile, or one for each of the mesh's ranks."""
+    def __init__(
+        self, mesh: Mesh, hardware: Sequence[Profile], sizes: Sizes, blocked: Collection[str] = ()
+    ) -> None:
+        """`hardware` has one profile, or one for each of the mesh's ranks. `blocked` names the NZ weights."""
+        self.blocked = blocked
         self.mesh, self.hardware, self.sizes = mesh, tuple(hardware), dict(sizes)
         self.operator_seconds = max(each.operator_seconds for each in hardware)
         self._latency = max(each.collective_seconds for each in hardware)
@@ -57,10 +74,17 @@ class Costs:
         self._shares = functools.cache(self._find_shares)
         self._largest_share = functools.cache(lambda layout: float(self._shares(layout).max()))
 
+    def on(self, mesh: Mesh) -> Costs:
+        return Costs(mesh, self.hardware, self.sizes, self.blocked)
+
     def whole_bytes(self, value: Value) -> int:
         return math.prod(map(self.size, value.shape)) * int(from_name(value.dtype).itemsize)
 
     def bytes_by_rank(self, value: Value, layout: Layout) -> NDArray[np.int64]:
+        if value.name in self.blocked:
+            shapes: Any = (local_shape(value.shape, layout, self.mesh, at) for at in self._coordinates)
+            item = from_name(value.dtype).itemsize
+            return np.array([nz_elements(shape, value.dtype) * item for shape in shapes])
         return np.rint(self.whole_bytes(value) * self._shares(layout)).astype(np.int64)
 
     def largest_bytes(self, value: Value, layout: Layout) -> float:
@@ -90,6 +114,11 @@ class Costs:
         )
         own_sums = 2 * self._latency * len(splits(choice[0])) if rule.sums_itself else 0
         return seconds * (1 + _BACKWARD * learns) + own_sums
+
+    def padding_seconds(self, parameter: Value, layout: Layout) -> float:
+        """To read the zeros that fill a blocked weight's last blocks, on all ranks."""
+        held = self.bytes_by_rank(parameter, layout) - self.whole_bytes(parameter) * self._shares(layout)
+        return float(held.sum()) / self._bandwidth
 
     def update_seconds(self, parameter: Value, layout: Layout) -> float:
         """AdamW makes about 17 passes over a tensor's size."""
@@ -136,7 +165,11 @@ class Costs:
         groups = {self.mesh.group(rank, axis) for rank in self.mesh.ranks}
         if any(len({rank // per_host for rank in group}) > 1 for group in groups):
             return min(each.network_bytes_per_second for each in self.hardware)
-        return min(each.link_bytes_per_second for each in self.hardware)
+        peers = max(self.mesh.shape[axis] - 1, 1)
+        return min(
+            min(each.link_bytes_per_second, peers * (each.peer_bytes_per_second or math.inf))
+            for each in self.hardware
+        )
 
     @staticmethod
     def _nests(choice: Choice) -> bool:
@@ -155,6 +188,22 @@ def transposed(step: Step) -> Step | None:
     return Step("all-to-all", step.axis, before, after) if step.kind == "all-to-all" else None
 
 
-def gradient_sum(axis: int, layout: Layout) -> Step:
-    """The backward collective of a value that enters work that is split along `axis`."""
-    return Step("all-reduce", axis, layout, layout)
+def gradient_sums(steps: Sequence[Step], layout: Layout, axes: Sequence[int]) -> list[Step]:
+    """The backward collectives of a value that `steps` bring to `layout`, for work split along `axes`.
+
+    What was gathered for that work needs only its own part of the sum.
+    """
+    sums = []
+    for step in reversed(steps):
+        if step.kind != "all-gather" or step.axis not in axes:
+            break
+        sums.append(Step("reduce-scatter", step.axis, step.after, layout := step.before))
+    scattered = [step.axis for step in sums]
+    return [*sums, *(Step("all-reduce", axis, layout, layout) for axis in axes if axis not in scattered)]
+
+
+def blocked_weights(graph: Graph, nz_weights: bool) -> frozenset[str]:
+    """The matrices that are kept in Ascend's FRACTAL_NZ."""
+    factors = {v.name for op in graph.ops if nz_weights and op.kind in _PRODUCTS for v in op.inputs}
+    matrices = (value for value in graph.parameters if value.ndim == 2 and value.dtype in NZ_DTYPES)
+    return frozenset(value.name for value in matrices if value.name in factors)

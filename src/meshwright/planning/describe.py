@@ -7,9 +7,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from meshwright.planning.backward import recomputed
 from meshwright.planning.cost import Costs
 from meshwright.planning.memory import parameter_bytes, usage
+from meshwright.planning.microbatches import one_at_a_time
 from meshwright.planning.moves import Move, moves
+from meshwright.planning.overlap import Overlap
 from meshwright.planning.placed import Choice, Placed
 from meshwright.planning.summary import Collective, Replicated, SplitDim, Summary, Weight
 from meshwright.sharding.dist_op import DistOp, DistTensor
@@ -97,14 +100,28 @@ def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Sum
         costs.compute_seconds(rule_for(op), choice, any(value.name in learns for value in op.results))
         for op, choice in placed.steps()
     ]
-    compute = sum(seconds)
-    compute += sum(
-        costs.update_seconds(v, placed.sources[v.name]) for v in graph.parameters if v.name in learns
+    repeated = (
+        {index for stretch in recomputed(graph) for index in stretch} if placed.execution.recompute else ()
     )
+    for index in repeated:
+        seconds[index] += costs.compute_seconds(rule_for(graph.ops[index]), placed.choices[index])
+    overlap = Overlap.of(placed, costs)
+    share = overlap.share_of_time(placed, costs, seconds)
+    seconds = [each * share for each in seconds]
+    updates = (costs.update_seconds(v, placed.sources[v.name]) for v in graph.parameters if v.name in learns)
+    compute = sum(seconds) + sum(updates) / (1 if overlap.axis is None else mesh.shape[overlap.axis])
     makers = {value.name: op for op in graph.ops for value in op.results}
     collectives = []
-    for move in moves(placed, costs):
-        taken = costs.step_seconds(move.value, move.step)
+    for move in moves(placed, mesh):
+        times = 1 + (
+            move.position in repeated and not move.is_backward and move.value.name not in graph.weightlike
+        )
+        times *= (
+            overlap.microbatches
+            if move.value.name in graph.weightlike and move.step.axis != overlap.axis
+            else 1
+        )
+        taken = costs.step_seconds(move.value, move.step) * times * share
         if not move.step.communicates:
             compute += taken
             continue
@@ -136,7 +153,7 @@ def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Sum
             for op, taken in zip(graph.ops, seconds)
             if op.inputs and not has_rule(op)
         ],
-        notes=list(placed.notes),
+        notes=[*placed.notes, *[one_at_a_time(overlap.obstacle)] * bool(overlap.obstacle)],
     )
 
 
@@ -151,7 +168,9 @@ def _reason(move: Move, maker: Op | None, user: Op | None) -> str:
     needer = "the caller" if user is None else _short(user)
     have, want = (layout[move.step.axis] for layout in (move.step.before, move.step.after))
     if move.is_backward:
-        if move.step.kind == "all-reduce":
+        if move.is_repeat:
+            return f"{made} was dropped after {needer} used it, and the backward pass needs it again"
+        if move.step.kind in ("all-reduce", "reduce-scatter"):
             return f"{made} is whole and {needer} is split, so each rank has a term of its gradient"
         return f"the gradient of {made} goes back from {needer} to the layout that it came in"
     aside = " (it has no rule)" if user and not has_rule(user) else ""

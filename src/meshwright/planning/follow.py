@@ -6,13 +6,15 @@ without a counterpart does whatever moves the least data.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 
 from meshwright.capture.graph import Graph
 from meshwright.planning.cost import Costs
-from meshwright.planning.placed import Choice, Placed
+from meshwright.planning.placed import Choice, Placed, with_placement
 from meshwright.planning.space import combinations, marked, suits
+from meshwright.planning.stages import refuse_batch_norm, staged, stages_of, unstaged
 from meshwright.sharding.cut import Cut
 from meshwright.sharding.layout import PARTIAL, REPLICATED, Layout, Split
 from meshwright.sharding.op import Op
@@ -22,6 +24,20 @@ from meshwright.sharding.rules import rule_for
 
 
 def follow(searched: Placed, graph: Graph, sources: dict[str, Layout], costs: Costs) -> Placed:
+    axis = searched.execution.pipeline_axis
+    if axis is None:
+        return _follow(searched, graph, sources, costs)
+    if graph.train:
+        refuse_batch_norm(graph)
+    parts = costs.mesh.shape[axis]
+    known = dict(zip(_roles(searched.graph.ops), stages_of(searched, axis, parts)))
+    stages = list(itertools.accumulate((known.get(role, 0) for role in _roles(graph.ops)), max))
+    whole = {name: with_placement(layout, axis, REPLICATED) for name, layout in sources.items()}
+    placed = _follow(unstaged(searched, axis), graph, whole, costs)
+    return staged(placed.replace(sources=sources), stages, parts, moves_weights=False)
+
+
+def _follow(searched: Placed, graph: Graph, sources: dict[str, Layout], costs: Costs) -> Placed:
     models = dict(zip(_roles(searched.graph.ops), searched.steps()))
     layouts, holdings, choices = dict(sources), Holdings(graph.written), []
     for role, op in zip(_roles(graph.ops), graph.ops):
@@ -37,7 +53,7 @@ def follow(searched: Placed, graph: Graph, sources: dict[str, Layout], costs: Co
             holdings.obtain(value.name, layouts, layout)
         layouts.update(zip((value.name for value in op.results), choice[len(op.inputs) :]))
         choices.append(choice)
-    return Placed(graph, sources, tuple(choices), searched.proportions)
+    return Placed(graph, sources, tuple(choices), searched.proportions, (), searched.execution)
 
 
 def _choose(

@@ -1,37 +1,39 @@
-"""What a plan holds on each rank."""
+"""What a plan holds on each rank, from moment to moment.
+
+Of `n` operators, the `i`-th runs at the moment `i` and its backward at `2 * n - i`. The optimizer comes last.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from meshwright.capture.graph import Graph
+from meshwright.planning.backward import crossing, recomputed, saved_by
 from meshwright.planning.cost import Costs
 from meshwright.planning.moves import moves
+from meshwright.planning.overlap import Overlap
 from meshwright.planning.placed import Placed, gathered_outputs
 from meshwright.sharding.layout import is_whole
-from meshwright.sharding.op import Op, Value, resolve
+from meshwright.sharding.op import Value, resolve
+from meshwright.sharding.sizes import symbols
 
 PARTS = ("weights", "gradients", "optimizer state", "activations", "state", "communication")
 _ADAM_MOMENTS = 2
-
-_SAVES_NOTHING = (
-    "add sub neg sum mean cat stack to _to_copy clone contiguous pad constant_pad_nd repeat index detach"
-)
-_SAVES_RESULT = "softmax log_softmax _softmax exp rsqrt sqrt tanh sigmoid relu"
-_SAVES_BOTH = "scaled_dot_product_attention cross_entropy_loss"
-_PRODUCTS = "mul linear matmul mm bmm"
+_ADAM_TEMPORARIES = 2
+"""Of the largest weight's size."""
 
 
 @dataclass(frozen=True)
 class Usage:
     parts: dict[str, NDArray[np.int64]]
-    """By rank, at the moment when the fullest rank holds the most."""
-    held: Counter[str]
-    """The values that are alive then, and how many times the size of each counts."""
+    """By rank, at the moment when it holds the most."""
+    held: list[dict[str, float]]
+    """By rank: the values that are alive then, and how many times the size of each counts."""
     unsplit: int
     """The bytes among those that every rank holds, so that more ranks would not lessen them."""
 
@@ -40,76 +42,141 @@ class Usage:
         return np.sum(list(self.parts.values()), axis=0)  # type: ignore[no-any-return]
 
 
+class _Span(NamedTuple):
+    part: str
+    name: str | None
+    """Of the graph's value whose size it has."""
+    size: NDArray[np.int64]
+    first: int
+    last: int
+    copies: float | NDArray[np.float64]
+
+
 def parameter_bytes(placed: Placed, costs: Costs) -> list[int]:
     held = (costs.bytes_by_rank(value, placed.sources[value.name]) for value in placed.graph.parameters)
     return [int(size) for size in sum(held, np.zeros(costs.mesh.size, dtype=np.int64))]
 
 
 def usage(placed: Placed, costs: Costs) -> Usage:
-    graph, end = placed.graph, len(placed.graph.ops)
-    owners = _owners(graph)
-    last_use = {owners.get(v.name, v.name): index for index, op in enumerate(graph.ops) for v in op.tensors}
-    state = {
-        owners.get(each.name, each.name) for i in graph.kept if isinstance(each := graph.outputs[i], Value)
-    }
-    saved = {owners.get(v.name, v.name) for op in graph.ops for v in _saved(op, graph.needs_gradient)}
-    returned = {owners.get(value.name, value.name) for value in gathered_outputs(graph)}
-    last_use |= dict.fromkeys(state | saved | returned, end)
-
-    # What is held: its part, the value if it is one of the graph's own, its size, and from when to when.
-    spans: list[tuple[str, str | None, NDArray[np.int64], int, int]] = []
-
-    def hold(part: str, value: Value, first: int, last: int, copies: int = 1) -> None:
-        spans.extend(
-            [(part, value.name, costs.bytes_by_rank(value, placed.layouts[value.name]), first, last)] * copies
-        )
-
-    inputs = {value.name for value in graph.inputs}
-    for value in graph.sources():
-        hold("activations" if value.name in inputs else "weights", value, 0, end)
-        if value.name in graph.trainable - inputs:
-            hold("gradients", value, 0, end)
-            hold("optimizer state", value, 0, end, _ADAM_MOMENTS)
-    results = [(index, v) for index, op in enumerate(graph.ops) for v in op.results if v.name not in owners]
-    for index, value in results:
-        hold("state" if value.name in state else "activations", value, index, last_use[value.name])
-    # Backward holds the gradients of an operator's input and result, beside all that is saved.
-    if learning := [value for _, value in results if value.name in graph.needs_gradient]:
-        hold(
-            "activations",
-            max(learning, key=lambda v: costs.largest_bytes(v, placed.layouts[v.name])),
-            end,
-            end,
-            2,
-        )
-    weights = {value.name for value in graph.parameters}
-    for move in moves(placed, costs):
-        if move.step.communicates and not move.is_backward:
-            # A gathered weight is dropped after its use, and gathered again for backward.
-            name = owners.get(move.value.name, move.value.name)
-            last = end if move.value.name in saved and name not in weights else move.position
-            size = costs.bytes_by_rank(move.value, move.step.after)
-            spans.append(
-                ("communication" if last == move.position else "activations", None, size, move.position, last)
-            )
-            if move.step.kind == "all-gather":  # the pieces arrive first, and are then joined
-                spans.append(("communication", None, size, move.position, move.position))
-    groups = sum(parts > 1 for parts in costs.mesh.shape)
-    reserved = np.resize([each.bytes_per_group * groups for each in costs.hardware], costs.mesh.size)
-    spans.append(("communication", None, reserved, 0, end))
-
-    changes = np.zeros((end + 2, costs.mesh.size), dtype=np.int64)
-    for _, _, size, first, last in spans:
-        changes[first] += size
-        changes[last + 1] -= size
+    timeline, ranks = _Timeline(placed, costs), costs.mesh.size
+    spans = timeline.spans
+    sizes = np.array([span.size * span.copies for span in spans]).astype(np.int64)
+    firsts, lasts = np.array([(span.first, span.last) for span in spans]).T
+    changes = np.zeros((timeline.end + 2, ranks), dtype=np.int64)
+    np.add.at(changes, firsts, sizes)
+    np.add.at(changes, lasts + 1, -sizes)
     moments = changes.cumsum(axis=0).argmax(axis=0)
-    parts = {part: np.zeros(costs.mesh.size, dtype=np.int64) for part in PARTS}
-    for part, _, size, first, last in spans:
-        parts[part] += size * ((first <= moments) & (moments <= last))
-    fullest = moments[np.argmax(sum(parts.values()))]
-    alive = [(name, size) for _, name, size, first, last in spans if first <= fullest <= last]
-    unsplit = sum(int(size.min()) for name, size in alive if name is None or is_whole(placed.layouts[name]))
-    return Usage(parts, Counter(name for name, _ in alive if name), unsplit)
+    alive = sizes * ((firsts[:, None] <= moments) & (moments <= lasts[:, None]))
+    kinds = np.array([span.part for span in spans])
+    parts = {part: alive[kinds == part].sum(axis=0) for part in PARTS}
+    held: list[dict[str, float]] = [defaultdict(float) for _ in range(ranks)]
+    for index, rank in zip(*np.nonzero(alive)):
+        if name := spans[index].name:
+            held[rank][name] += alive[index, rank] / spans[index].size[rank]
+    at_peak = np.nonzero(alive[:, np.argmax(alive.sum(axis=0))])[0]
+    names = {index: spans[index].name for index in at_peak}
+    unsplit = sum(sizes[i].min() for i, name in names.items() if not name or is_whole(placed.layouts[name]))
+    return Usage(parts, held, int(unsplit))
+
+
+class _Timeline:
+    def __init__(self, placed: Placed, costs: Costs) -> None:
+        self._placed, self._costs, self._graph = placed, costs, placed.graph
+        graph, count = placed.graph, len(placed.graph.ops)
+        self.spans: list[_Span] = []
+        self.end = 2 * count + 1 if graph.train else count
+        self._owners, self._overlap = _owners(graph), Overlap.of(placed, costs)
+        self._uses = {self._owner(v): index for index, op in enumerate(graph.ops) for v in op.tensors}
+        self._uses |= {self._owner(value): count for value in gathered_outputs(graph)}
+        stretches = recomputed(graph) if placed.execution.recompute else []
+        self._stretch_of = {index: stretch for stretch in stretches for index in stretch}
+        # For each value that backward needs, the moment when it is done with it.
+        self._saved: dict[str, int] = {}
+        self._remade: dict[str, int] = {}
+        for index, op in reversed(list(enumerate(graph.ops))):
+            saved = self._remade if index in self._stretch_of else self._saved
+            saved |= {value.name: self._back(index) for value in saved_by(op, graph.needs_gradient)}
+        for stretch in stretches:
+            for value in crossing(graph, stretch):
+                self._saved[value.name] = max(self._saved.get(value.name, 0), self._back(stretch.start))
+        self._add_sources()
+        self._add_results()
+        self._add_communication()
+
+    def _owner(self, value: Value) -> str:
+        return self._owners.get(value.name, value.name)
+
+    def _back(self, index: int) -> int:
+        return 2 * len(self._graph.ops) - index
+
+    def _hold(self, part: str, value: Value, first: int, last: int, copies: float = 1) -> None:
+        size = self._costs.bytes_by_rank(value, self._placed.layouts[value.name])
+        self.spans.append(
+            _Span(part, value.name, size, first, last, copies * self._share(value, first, last))
+        )
+
+    def _share(self, value: Value, first: int, last: int) -> float | NDArray[np.float64]:
+        """A micro-batch has a part of a tensor, and several of them wait for their backward pass."""
+        graph, overlap = self._graph, self._overlap
+        if value in graph.inputs or not any(graph.batch in set(symbols(size)) for size in value.shape):
+            return 1.0
+        return (overlap.in_flight if first < len(graph.ops) < last else 1) / overlap.microbatches
+
+    def _add_sources(self) -> None:
+        graph, end = self._graph, self.end
+        for value in graph.sources():
+            self._hold("activations" if value in graph.inputs else "weights", value, 0, end)
+        learners = [value for value in graph.parameters if value.name in graph.trainable]
+        for value in learners:
+            # Gradients that are accumulated stay through the next step, and a new one is added to each.
+            self._hold("gradients", value, 0, end)
+            moment = self._back(self._uses.get(value.name, 0))
+            self._hold("activations", value, moment, moment)
+            self._hold("optimizer state", value, 0, end, _ADAM_MOMENTS)
+        if learners:
+            sizes = [self._costs.bytes_by_rank(each, self._placed.sources[each.name]) for each in learners]
+            self.spans.append(_Span("activations", None, np.max(sizes, axis=0), end, end, _ADAM_TEMPORARIES))
+
+    def _add_results(self) -> None:
+        graph = self._graph
+        state = {self._owner(each) for i in graph.kept if isinstance(each := graph.outputs[i], Value)}
+        saved, remade = self._by_owner(self._saved), self._by_owner(self._remade)
+        for index, op in enumerate(graph.ops):
+            for value in (each for each in op.results if each.name not in self._owners):
+                name = value.name
+                last = self.end if name in state else max(self._uses[name], saved.get(name, 0))
+                self._hold("state" if name in state else "activations", value, index, last)
+                if name in remade and name not in saved and index in self._stretch_of:
+                    self._hold("activations", value, self._back(self._stretch_of[index][-1]), remade[name])
+                if name in graph.needs_gradient:
+                    self._hold("activations", value, self._back(self._uses[name]), self._back(index))
+            if op.kind == "aten.cross_entropy_loss":  # the probabilities, and in backward their gradient
+                for moment in (index, self._back(index)) if graph.train else (index,):
+                    self._hold("activations", op.inputs[0], moment, moment)
+
+    def _by_owner(self, moments: dict[str, int]) -> dict[str, int]:
+        ordered = sorted(moments.items(), key=lambda item: item[1])
+        return {self._owners.get(name, name): moment for name, moment in ordered}
+
+    def _add_communication(self) -> None:
+        costs = self._costs
+        for value, step, position, is_backward, _ in moves(self._placed, costs.mesh):
+            if not step.communicates:
+                continue
+            first = last = self._back(position) if is_backward else position
+            # A gathered weight is dropped after its use, and gathered again for backward.
+            if not is_backward and value.name not in self._graph.weightlike:
+                last = max(last, self._saved.get(value.name, 0))
+            # Of a gather, the pieces arrive first and are then joined. A sum starts from all of its terms.
+            sides = [step.after] + [step.after] * (step.kind == "all-gather")
+            sides += [step.before] * (is_backward and step.kind == "reduce-scatter")
+            for side, until in zip(sides, (last, first)):
+                part = "communication" if until == first else "activations"
+                size = costs.bytes_by_rank(value, side)
+                self.spans.append(_Span(part, None, size, first, until, self._share(value, first, until)))
+        groups = sum(parts > 1 for parts in costs.mesh.shape)
+        reserved = np.resize([each.bytes_per_group * groups for each in costs.hardware], costs.mesh.size)
+        self.spans.append(_Span("communication", None, reserved, 0, self.end, 1))
 
 
 def _owners(graph: Graph) -> dict[str, str]:
@@ -120,24 +187,3 @@ def _owners(graph: Graph) -> dict[str, str]:
             source = op.inputs[0].name
             owners.update((value.name, owners.get(source, source)) for value in op.results)
     return owners
-
-
-def _saved(op: Op, learning: frozenset[str]) -> tuple[Value, ...]:
-    """What autograd keeps of an operator until the backward pass."""
-    name = op.kind.removeprefix("aten.")
-    if not any(value.name in learning for value in op.results):
-        return ()
-    if name in _SAVES_NOTHING.split() or resolve(op.target).is_view:
-        return ()
-    if name in _PRODUCTS.split():  # each factor is needed for the other's gradient
-        factors = op.inputs[:2]
-        return tuple(
-            own for own, other in zip(factors, factors[::-1]) if len(factors) == 2 and other.name in learning
-        )
-    return (
-        op.results
-        if name in _SAVES_RESULT.split()
-        else op.tensors
-        if name in _SAVES_BOTH.split()
-        else op.inputs
-    )

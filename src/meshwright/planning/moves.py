@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from meshwright.planning.cost import Costs, gradient_sum, transposed
+from meshwright.capture.graph import Graph
+from meshwright.planning.backward import saved_by
+from meshwright.planning.cost import gradient_sums, transposed
 from meshwright.planning.placed import Placed, entering_axes, gathered_outputs
-from meshwright.sharding.layout import replicated
-from meshwright.sharding.op import Value
+from meshwright.sharding.layout import Layout, replicated
+from meshwright.sharding.mesh import Mesh
+from meshwright.sharding.op import Op, Value
 from meshwright.sharding.route import Holdings, Step
 
 
@@ -18,23 +21,36 @@ class Move(NamedTuple):
     position: int
     """Of the operator that needs it; for an output, the number of operators."""
     is_backward: bool = False
+    is_repeat: bool = False
+    """It gathers a weight a second time."""
 
 
-def moves(placed: Placed, costs: Costs) -> Iterator[Move]:
-    graph, holdings, entered = placed.graph, Holdings(placed.graph.written), set()
+def moves(placed: Placed, mesh: Mesh) -> Iterator[Move]:
+    graph, holdings, summed = placed.graph, Holdings(placed.graph.written), set()
+    arrivals: dict[tuple[str, Layout], tuple[Step, ...]] = {}
     uses = [
         (index, value, choice[slot], entering_axes(choice, slot) if graph.train else ())
         for index, (op, choice) in enumerate(placed.steps())
         for slot, value in enumerate(op.inputs)
     ]
-    uses += [(len(graph.ops), value, replicated(costs.mesh), ()) for value in gathered_outputs(graph)]
+    uses += [(len(graph.ops), value, replicated(mesh), ()) for value in gathered_outputs(graph)]
     for index, value, layout, axes in uses:
         learns = value.name in graph.needs_gradient
-        for step in holdings.obtain(value.name, placed.layouts, layout):
+        steps = holdings.obtain(value.name, placed.layouts, layout)
+        for step in steps:
             yield Move(value, step, index)
+            arrivals[value.name, step.after] = (*arrivals.get((value.name, step.before), ()), step)
             if learns and (backward := transposed(step)):
                 yield Move(value, backward, index, True)
-        for axis in axes if learns else ():
-            if (value.name, layout, axis) not in entered:
-                entered.add((value.name, layout, axis))
-                yield Move(value, gradient_sum(axis, layout), index, True)
+        arrival = arrivals.get((value.name, layout), ())
+        if index < len(graph.ops) and graph.train and is_gathered_again(graph, graph.ops[index], value):
+            yield from (Move(value, step, index, True, True) for step in arrival if step.kind == "all-gather")
+        for step in gradient_sums(arrival, layout, axes) if learns else ():
+            if (value.name, step) not in summed:
+                summed.add((value.name, step))
+                yield Move(value, step, index, True)
+
+
+def is_gathered_again(graph: Graph, op: Op, value: Value) -> bool:
+    """Whether a gathered copy of `value` would be kept for the backward pass, were it not dropped."""
+    return value.name in graph.weightlike and value in saved_by(op, graph.needs_gradient)

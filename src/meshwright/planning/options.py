@@ -7,20 +7,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from meshwright.devices.ascend.formats import weights_are_nz
 from meshwright.devices.profiles import Profile, load_profile
 from meshwright.errors import PlanError
+from meshwright.planning.placed import Execution
 from meshwright.sharding.mark import Spec
 from meshwright.sharding.mesh import Mesh
 from meshwright.units import parse_bytes
 
-STRATEGIES = ("auto", "tensor", "data", "fsdp")
-_NAMES = "strategy, shard, search, memory, hardware and train"
+STRATEGIES = ("auto", "tensor", "data", "fsdp", "pipeline")
+_NAMES = "strategy, shard, search, memory, hardware, train, recompute, inputs, microbatches and chunks"
 
 
 @dataclass(frozen=True)
 class Options:
     strategies: tuple[str, ...]
-    """One per mesh axis."""
+    """One per axis of the given mesh."""
     pins: dict[str, Spec]
     search: bool
     memory: tuple[int, ...] | None
@@ -28,6 +30,11 @@ class Options:
     hardware: tuple[Profile, ...] | None
     """One, or one per rank. None is this machine."""
     train: bool
+    recompute: bool
+    has_local_inputs: bool
+    microbatches: int | None
+    chunks: int
+    nz_weights: bool
 
     @classmethod
     def parse(
@@ -40,6 +47,11 @@ class Options:
         hardware: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
         train: bool = False,
         optimizer: str = "adamw",
+        recompute: bool = False,
+        inputs: str = "whole",
+        microbatches: int | None = None,
+        chunks: int | None = None,
+        format_mode: str | None = None,
         **unknown: Any,
     ) -> Options:
         if not isinstance(mesh, Mesh):
@@ -50,6 +62,13 @@ class Options:
             raise PlanError(f"optimizer={optimizer!r} is not available: estimates are for 'adamw'.")
         if not isinstance(shard, Mapping | None):
             raise PlanError("shard= takes a dict from names to specs, as in {'*.up.weight': ('tp', None)}.")
+        if inputs not in ("whole", "local"):
+            raise PlanError(f"inputs={inputs!r} is not available. Use 'whole' or 'local'.")
+        if recompute and not train:
+            raise PlanError("recompute=True is about the backward pass. Add train=True.")
+        for name, count in (("microbatches", microbatches), ("chunks", chunks)):
+            if count is not None and (type(count) is not int or count < 1):
+                raise PlanError(f"{name}={count!r} is not a count. Use a whole number from 1 up.")
         strategies = _strategies(mesh, strategy)
         if not search and set(strategies) != {"auto"}:
             raise PlanError("search=False only spreads pins and annotations, so it takes no strategy=.")
@@ -57,19 +76,38 @@ class Options:
         limits = None if memory is None else _per_rank(mesh, "memory", memory, parse_bytes)
         if limits is None and profiles and all(each.memory_bytes for each in profiles):
             limits = tuple(each.memory_bytes for each in profiles)
-        same = profiles and len(set(profiles)) == 1
+        names = [each.name for each in profiles] if profiles else [""]
         return cls(
             strategies,
             dict(shard or {}),
             search,
             limits,
-            profiles[:1] if profiles and same else profiles,
-            train,
+            profiles[:1] if profiles and len(set(profiles)) == 1 else profiles,
+            bool(train),
+            bool(recompute),
+            inputs == "local",
+            microbatches,
+            chunks or 1,
+            any(weights_are_nz(name, format_mode) for name in names),
         )
 
     def with_auto_as(self, strategy: str) -> Options:
         return replace(
             self, strategies=tuple(strategy if each == "auto" else each for each in self.strategies)
+        )
+
+    def strategies_on(self, mesh: Mesh) -> list[str]:
+        return [self.strategies[parent] for parent in mesh._parents]
+
+    def execution(self, mesh: Mesh) -> Execution:
+        strategies = self.strategies_on(mesh)
+        data_axes = tuple(axis for axis, name in enumerate(strategies) if name not in ("tensor", "pipeline"))
+        return Execution(
+            self.recompute,
+            data_axes if self.has_local_inputs else None,
+            next((a for a, name in enumerate(strategies) if name == "pipeline" and mesh.shape[a] > 1), None),
+            self.microbatches,
+            self.nz_weights,
         )
 
 
@@ -80,6 +118,14 @@ def _strategies(mesh: Mesh, strategy: str | Mapping[str, str]) -> tuple[str, ...
             raise PlanError(f"strategy= names the axis {axis!r}, which {mesh!r} does not have.")
         if each not in STRATEGIES:
             raise PlanError(f"The strategy {each!r} is not available. Use one of: {', '.join(STRATEGIES)}.")
+    staged = [
+        name for name, size in zip(mesh.names, mesh.shape) if by_axis.get(name) == "pipeline" and size > 1
+    ]
+    if len(staged) > 1:
+        raise PlanError(
+            f"A pipeline runs along one axis, and {mesh!r} has several. Name it, as in "
+            f"strategy={{{staged[0]!r}: 'pipeline'}}."
+        )
     return tuple(by_axis.get(axis, "auto") for axis in mesh.names)
 
 

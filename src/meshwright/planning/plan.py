@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshwright.capture.call import Arguments, State
+from meshwright.capture.adapters import adapted
+from meshwright.capture.call import Arguments, State, batched
+from meshwright.capture.tree import Builder, Flattener
 from meshwright.errors import PlanError
 from meshwright.planning import plan_file
-from meshwright.planning.cost import Costs
+from meshwright.planning.cost import Costs, blocked_weights
 from meshwright.planning.describe import dist_ops, summarize
 from meshwright.planning.measure import this_machine
 from meshwright.planning.options import Options
@@ -36,11 +39,17 @@ class Plan:
         pins: Mapping[str, Spec] = {},
     ) -> None:
         self._placed, self._limits, self._pins = placed, limits, dict(pins)
-        self._costs = Costs(costs.mesh._dealing(placed.proportions), costs.hardware, costs.sizes)
+        blocked = blocked_weights(placed.graph, placed.execution.nz_weights)
+        self._costs = Costs(placed.on(costs.mesh), costs.hardware, costs.sizes, blocked)
 
     @property
     def mesh(self) -> Mesh:
-        return self._costs.mesh._dealing(())
+        return self._costs.mesh._given
+
+    @property
+    def format_mode(self) -> str:
+        """It is "private" if weight matrices are counted in Ascend's FRACTAL_NZ, and else "plain"."""
+        return "private" if self._placed.execution.nz_weights else "plain"
 
     @functools.cached_property
     def ops(self) -> list[DistOp]:
@@ -109,11 +118,29 @@ def plan_with_state(
     mesh: Mesh,
     options: Mapping[str, Any],
 ) -> Plan:
+    adapter, options = (
+        options.get("adapter"),
+        {name: each for name, each in options.items() if name != "adapter"},
+    )
     parsed, module = Options.parse(mesh, **options), as_module(model)
+    if adapter is not None:
+        module = adapted(module, adapter, parsed.train).get_base_model()
     planner = Planner(module, module.forward, mesh, parsed, parsed.hardware or (this_machine(),))
-    call = Arguments(args, kwargs or {}, state, "cpu")
+    data_axes = parsed.execution(mesh).data_axes or ()
+    args, kwargs = _repeated((args, kwargs or {}), math.prod(mesh.shape[axis] for axis in data_axes))
+    call = Arguments(args, kwargs, state, "cpu", parsed.train)
     placed = planner.search(call, call, None)
     return Plan(placed, planner.costs(placed.graph), parsed.memory, parsed.pins)
+
+
+def _repeated(call: Any, times: int) -> Any:
+    """The whole batch that this many local ones make."""
+    if times == 1:
+        return call
+    flat = Flattener()
+    tree = flat.describe(call)
+    leaves = [torch.cat([each] * times) if is_batched else each for each, is_batched in batched(flat.leaves)]
+    return Builder(leaves, [], torch.device("cpu"), originals=flat.objects).build(tree)
 
 
 class _Function(torch.nn.Module):

@@ -21,7 +21,7 @@ from meshwright.capture.graph import Graph
 from meshwright.capture.trace import Setting, capture
 from meshwright.devices.profiles import Profile
 from meshwright.errors import CaptureError
-from meshwright.planning.cost import Costs
+from meshwright.planning.cost import Costs, blocked_weights
 from meshwright.planning.follow import follow
 from meshwright.planning.memory import usage
 from meshwright.planning.options import Options
@@ -41,6 +41,7 @@ class Planner:
     module: torch.nn.Module
     forward: Callable[..., Any]
     mesh: Mesh
+    """As the user gave it."""
     options: Options
     hardware: tuple[Profile, ...]
     key: str | None = None
@@ -65,7 +66,7 @@ class Planner:
         )
         if self.options.memory or free_bytes is None:
             return placed
-        if all(usage(placed, self.costs(placed.graph, largest)).peak <= free_bytes):
+        if all(usage(placed, self.costs(placed.graph, largest).on(placed.on(self.mesh))).peak <= free_bytes):
             return placed
         return searched(placed.graph, replace(self.options, memory=tuple(free_bytes)))
 
@@ -74,10 +75,10 @@ class Planner:
 
         def followed() -> Placed:
             graph = self._capture(call, searched, part)
-            costs = self.costs(graph)
+            costs = self.costs(graph).on(searched.on(self.mesh))
             sources = given_layouts(graph, call.layouts, costs)
             for value in graph.parameters:
-                layout = sources[value.name] = searched.sources.get(value.name, replicated(self.mesh))
+                layout = sources[value.name] = searched.sources.get(value.name, replicated(costs.mesh))
                 if value.name in graph.written and not is_whole(layout):
                     raise CaptureError(
                         f"This call writes to {value.name}, which is split. Plan with such a call."
@@ -86,7 +87,7 @@ class Planner:
                 return searched
             return follow(searched, graph, sources, costs)
 
-        key = (searched.sources, searched.proportions, self.options, part)
+        key = (searched.sources, searched.proportions, searched.execution, self.options, part)
         return self._cached(self.key, key, call, followed) if self.key else followed()
 
     def costs(self, graph: Graph, call: Arguments | None = None) -> Costs:
@@ -94,7 +95,8 @@ class Planner:
         sizes: dict[int, Any] = dict(graph.sizes)
         for given, shape in zip(graph.given, call.whole_shapes() if call else ()):
             sizes |= {symbol.number: size for symbol, size in zip(given, shape) if isinstance(symbol, Symbol)}
-        return Costs(self.mesh, self.hardware, sizes)
+        blocked = blocked_weights(graph, self.options.nz_weights)
+        return Costs(self.mesh._finer(graph.axes), self.hardware, sizes, blocked)
 
     def _capture(self, call: Arguments, searched: Placed | None, part: str = "") -> Graph:
         parameters = searched.graph.parameters if searched else ()
@@ -107,7 +109,11 @@ class Planner:
             "Capturing the model" if searched is None else "Capturing a new kind of call"
         ):
             setting = Setting(
-                self.mesh, self.options.train, {} if part else self.options.pins, shapes if searched else None
+                searched.on(self.mesh) if searched else self.mesh,
+                call.learns,
+                {} if part else self.options.pins,
+                shapes if searched else None,
+                spreads_batch=self.options.train and self.mesh.size > 1,
             )
             forward = self.module.get_submodule(part).forward if part else self.forward
             return capture(self.module, forward, call, setting)

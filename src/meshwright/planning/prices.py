@@ -9,7 +9,7 @@ from meshwright.capture.graph import Graph
 from meshwright.planning.cost import Costs, transposed
 from meshwright.planning.placed import Choice
 from meshwright.planning.space import Flow, Node, Space
-from meshwright.sharding.layout import PARTIAL, Split, owners, replicated, splits
+from meshwright.sharding.layout import PARTIAL, Split, is_whole, owners, replicated, splits
 from meshwright.sharding.route import Step
 from meshwright.sharding.rule import Strategy
 from meshwright.sharding.sizes import Symbol, symbols
@@ -25,7 +25,7 @@ class Strategies:
     """What each mesh axis's strategy allows."""
 
     def __init__(self, graph: Graph, names: Sequence[str]) -> None:
-        self._names = names
+        self._names, self._train = names, graph.train
         self._batch = {
             value.shape[0] for value in graph.inputs if value.shape and isinstance(value.shape[0], Symbol)
         }
@@ -35,7 +35,12 @@ class Strategies:
         cuts = [placement.cut for placement in strategy if isinstance(placement, Split)]
         match self._names[axis]:
             case "tensor":
-                return all(isinstance(cut.units, int) for cut in cuts)
+                # Between products, training splits the sequence (Korthikanti et al., 2022).
+                is_between = self._train and node.rule is not None and node.rule.multiply_adds == 0
+                varying = [set(symbols(cut.units)) for cut in cuts]
+                return not any(each & self._batch if is_between else each for each in varying)
+            case "pipeline":  # stages are dealt out after the search
+                return is_whole(strategy)
             case "fsdp" if node.is_parameter:
                 return True
             case "data" | "fsdp":
@@ -46,8 +51,11 @@ class Strategies:
 class Microseconds:
     """A step's time. What a strategy asks for is enforced by a penalty, so that it yields where it must."""
 
-    def __init__(self, space: Space, costs: Costs, strategies: Sequence[str]) -> None:
-        self._costs = costs
+    def __init__(self, space: Space, costs: Costs, strategies: Sequence[str], graph: Graph) -> None:
+        self._costs, self._train = costs, graph.train
+        self._lengths = {
+            size for value in graph.inputs for size in value.shape[1:] if isinstance(size, Symbol)
+        }
         axes = {axis: name for axis, name in enumerate(strategies) if costs.mesh.shape[axis] > 1}
         self._tensor, self._stored, self._batch = (
             {axis for axis, name in axes.items() if name in names}
@@ -69,6 +77,7 @@ class Microseconds:
             seconds += self._penalty * len(self._batch - split_axes) * (node.rule.multiply_adds != 0)
         elif node.is_parameter:
             seconds = self._costs.update_seconds(node.tensors[0], choice[0]) * node.learns
+            seconds += self._costs.padding_seconds(node.tensors[0], choice[0]) if node.is_blocked else 0
             is_matrix = sum(size != 1 for size in node.tensors[0].shape) > 1
             seconds += self._penalty * len(self._stored - split_axes) * is_matrix
         return seconds * 1e6
@@ -77,6 +86,11 @@ class Microseconds:
         seconds = self._costs.step_seconds(flow.value, step)
         if flow.learns and (backward := transposed(step)):
             seconds += self._costs.step_seconds(flow.value, backward)
+        if self._train and flow.is_weight and step.kind == "all-gather":
+            seconds *= 2  # again for the backward pass
+        # Scattering the sum over the sequence moves as much, and spares each rank the others' activations.
+        if self._train and step.kind == "all-reduce" and step.axis in self._tensor:
+            seconds *= 1 + 3 * any(self._lengths.intersection(symbols(size)) for size in flow.value.shape)
         # Storing a weight in parts only to gather it on every call is not splitting the work.
         if flow.is_weight and step.axis in self._tensor and isinstance(step.before[step.axis], Split):
             seconds += 2 * self._penalty

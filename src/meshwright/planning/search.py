@@ -17,6 +17,7 @@ from meshwright.planning.placed import Choice, Placed
 from meshwright.planning.prices import Microseconds, Propagation, Strategies
 from meshwright.planning.solver import Amounts, Problem
 from meshwright.planning.space import Node, Space
+from meshwright.planning.stages import balanced, refuse_batch_norm, staged
 from meshwright.sharding.layout import Layout, replicated
 from meshwright.sharding.mesh import Mesh
 from meshwright.units import format_bytes
@@ -35,13 +36,19 @@ def search(
     `given` has the layout of every source but the parameters that are free to be split.
     """
     mesh, limits = costs.mesh, options.memory
-    space = Space(graph, mesh, given, Strategies(graph, options.strategies).allows, gathers=options.search)
+    allows = Strategies(graph, options.strategies_on(mesh)).allows
+    space = Space(graph, mesh, given, allows, options.search, costs.blocked)
+    axis = options.execution(mesh).pipeline_axis
+    if axis is not None and graph.train:
+        refuse_batch_norm(graph)
     attempts = []
     # Equal shards are the fastest, so unequal limits give unequal ones only where those do not fit.
-    for proportions in dict.fromkeys([(), _proportions(mesh, limits)]):
-        dealing = mesh._dealing(proportions)
-        timing, sizing = (Costs(dealing, each.hardware, each.sizes) for each in (costs, largest or costs))
-        placed, needed = _Search(graph, space, timing, sizing, options).run()
+    for proportions, by_memory in dict.fromkeys(
+        [((), False), (_proportions(mesh, limits), axis is not None)]
+    ):
+        timing, sizing = (each.on(mesh._dealing(proportions)) for each in (costs, largest or costs))
+        stages = [] if axis is None else balanced(graph, timing, axis, options.chunks, by_memory)
+        placed, needed = _Search(graph, space, timing, sizing, options, stages).run()
         if needed is None or limits is None or all(needed.peak <= limits):
             return placed
         attempts.append(needed)
@@ -60,10 +67,15 @@ class _Search:
     """Which tensors are alive at the peak depends on the plan. So each plan that does not fit adds a limit on
     those at its own peak, and the program is solved again."""
 
-    def __init__(self, graph: Graph, space: Space, timing: Costs, sizing: Costs, options: Options) -> None:
+    def __init__(
+        self, graph: Graph, space: Space, timing: Costs, sizing: Costs, options: Options, stages: list[int]
+    ) -> None:
+        self._stages, self._strategies = stages, options.strategies_on(timing.mesh)
         self._graph, self._space, self._sizing, self._options = graph, space, sizing, options
         prices = (
-            Microseconds(space, timing, options.strategies) if options.search else Propagation(space, timing)
+            Microseconds(space, timing, self._strategies, graph)
+            if options.search
+            else Propagation(space, timing)
         )
         self._problem = Problem(space, prices)
 
@@ -91,8 +103,8 @@ class _Search:
         return best
 
     def _amounts(self, used: Usage, rank: int) -> Amounts:
-        copies: dict[tuple[Node, int], int] = defaultdict(int)
-        for name, count in used.held.items():
+        copies: dict[tuple[Node, int], float] = defaultdict(float)
+        for name, count in used.held[rank].items():
             copies[self._space.made[name]] += count
         amounts: dict[Node, list[float]] = {}
         for (node, slot), count in copies.items():
@@ -105,8 +117,17 @@ class _Search:
     def _placed(self, picked: dict[Node, Choice]) -> Placed:
         sources = {name: picked[node][0] for name, node in self._space.of_source.items()}
         choices = tuple(picked[node] for node in self._space.of_op)
-        notes = (_OUT_OF_TIME,) * self._problem.ran_out_of_time
-        return Placed(self._graph, sources, choices, self._sizing.mesh._proportions, notes)
+        mesh, execution = self._sizing.mesh, self._options.execution(self._sizing.mesh)
+        notes = [_OUT_OF_TIME] * self._problem.ran_out_of_time
+        notes += [
+            f"The axis {name!r} has no batch to split, so its ranks all do the same work. Plan with a batch "
+            "of 2 or more."
+            for name, parts, strategy in zip(mesh.names, mesh.shape, self._strategies)
+            if strategy in ("data", "fsdp") and parts > 1 and self._graph.batch is None
+        ]
+        placed = Placed(self._graph, sources, choices, mesh._proportions, tuple(notes), execution)
+        axis = execution.pipeline_axis
+        return placed if axis is None else staged(placed, self._stages, mesh.shape[axis], moves_weights=True)
 
 
 def _proportions(mesh: Mesh, limits: Sequence[int] | None) -> tuple[tuple[int, ...], ...]:

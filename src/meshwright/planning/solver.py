@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import highspy
 import numpy as np
 
-from meshwright.planning.cost import gradient_sum
+from meshwright.planning.cost import gradient_sums
 from meshwright.planning.placed import Choice, entering_axes
 from meshwright.planning.prices import Prices
 from meshwright.planning.space import Flow, Node, Port, Space
@@ -25,6 +25,8 @@ _GAP_UNDER_A_LIMIT = 1e-2
 Row: TypeAlias = tuple[dict[int, float], float, float]
 Amounts: TypeAlias = Mapping[Node, list[float]]
 """A number for each choice of some nodes."""
+_End: TypeAlias = tuple[Layout, tuple[int, ...]]
+"""A layout, and the axes along which a gradient that comes back in it must be summed."""
 
 
 class Problem:
@@ -81,11 +83,11 @@ class Problem:
         self._rows.append((dict.fromkeys(picks, 1.0), 1, 1))
         return picks
 
-    def _by_layout(self, port: Port) -> dict[Layout, dict[int, float]]:
+    def _by_layout(self, port: Port, learns: bool) -> dict[_End, dict[int, float]]:
         node, slot = port
-        picks: dict[Layout, dict[int, float]] = defaultdict(dict)
+        picks: dict[_End, dict[int, float]] = defaultdict(dict)
         for pick, choice in zip(self._picks[node], node.choices):
-            picks[choice[slot]][pick] = -1.0
+            picks[choice[slot], entering_axes(choice, slot) if learns else ()][pick] = -1.0
         return picks
 
     def _add_flow(self, flow: Flow, count: int) -> None:
@@ -93,22 +95,18 @@ class Problem:
         prices: dict[Step, float] = {}
         shared: dict[Step, int] = {}
         for use in flow.uses:
-            leaving, arriving = self._by_layout(flow.source), self._by_layout(use)
-            needs: list[tuple[int, tuple[Step, ...]]] = []
+            leaving, arriving = self._by_layout(flow.source, False), self._by_layout(use, flow.learns)
+            needs: list[tuple[int, Sequence[Step]]] = []
             for source in leaving:
-                for target in self._targets(use[0], source, arriving):
+                for target in self._targets(use[0], source[0], arriving):
                     pair = self._variable(0.0)
                     leaving[source][pair] = arriving[target][pair] = 1.0
-                    needs.append((pair, route(source, target)))
+                    steps = route(source[0], target[0])
+                    needs.append((pair, (*steps, *gradient_sums(steps, *target))))
             self._rows += [(row, 0, 0) for row in (*leaving.values(), *arriving.values())]
-            node, slot = use
-            for pick, choice in zip(self._picks[node], node.choices) if flow.learns else ():
-                needs.append(
-                    (pick, tuple(gradient_sum(axis, choice[slot]) for axis in entering_axes(choice, slot)))
-                )
             needing: dict[Step, dict[int, float]] = defaultdict(dict)
-            for variable, steps in needs:
-                for step in steps:
+            for variable, needed in needs:
+                for step in needed:
                     if step not in prices:
                         prices[step] = self._prices.of_step(flow, step) * count
                     if len(flow.uses) == 1:
@@ -120,11 +118,10 @@ class Problem:
                     shared[step] = self._variable(prices[step])
                 self._rows.append((row | {shared[step]: -1.0}, -np.inf, 0))
 
-    def _targets(self, user: Node, source: Layout, targets: Mapping[Layout, object]) -> list[Layout]:
+    def _targets(self, user: Node, source: Layout, targets: Mapping[_End, object]) -> list[_End]:
         """In a large problem, an operator of one input follows it: data can as well move after it."""
-        if not (self._is_large and user.rule and len(user.rule.op.inputs) == 1 and source in targets):
-            return list(targets)
-        return list(targets) if user.rule.op.mark else [source]
+        follows = self._is_large and user.rule and len(user.rule.op.inputs) == 1 and not user.rule.op.mark
+        return [target for target in targets if follows and target[0] == source] or list(targets)
 
 
 def _optimize(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
 from meshwright.capture.graph import Graph
+from meshwright.devices.ascend.layouts import BLOCK
 from meshwright.planning.placed import Choice, gathered_outputs
 from meshwright.sharding.cut import Cut
 from meshwright.sharding.layout import REPLICATED, Layout, Placement, Split, is_valid, is_whole, replicated
@@ -19,6 +20,7 @@ from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.op import Op, Value
 from meshwright.sharding.rule import Rule, Strategy
 from meshwright.sharding.rules import rule_for
+from meshwright.sharding.sizes import quotient
 
 _SHARE_ABOVE_OPS = 200
 """Smaller graphs are solved operator by operator; in larger ones, repeated blocks share their choices."""
@@ -34,6 +36,7 @@ class Node:
     is_parameter: bool = False
     learns: bool = False
     """It has a part in the backward pass."""
+    is_blocked: bool = False
     mark: Mark | None = None
     count: int = 0
     strategies: dict[Strategy, None] = field(default_factory=dict)
@@ -74,10 +77,12 @@ class Space:
         given: dict[str, Layout],
         allows: Callable[[Node, int, Strategy], bool],
         gathers: bool = True,
+        blocked: Collection[str] = (),
     ) -> None:
         """`given` fixes the layouts of sources, and `allows` narrows the search along an axis.
 
-        Without `gathers`, what it takes to hand the outputs back whole is left out.
+        Without `gathers`, what it takes to hand the outputs back whole is left out. The `blocked` weights are
+        stored in blocks, between which they can be cut without adding padding.
         """
         learning = graph.needs_gradient
         self._nodes: dict[Hashable, Node] = {}
@@ -95,8 +100,8 @@ class Space:
             node = self.of_source[value.name] = self._node((key, mark, value.name in learning), (value,))
             node.is_parameter, node.mark, node.learns = free, mark, value.name in learning
             node.choices = [] if free else [(given[value.name],)]
+            node.is_blocked = value.name in blocked
             made[value.name] = (node, 0)
-        weights = {value.name for value in graph.parameters}
         occurrences = Counter[Hashable]()
         for op in graph.ops:
             makers = [maker.op.target if (maker := made[value.name][0].rule) else "" for value in op.inputs]
@@ -110,8 +115,6 @@ class Space:
             for slot, value in enumerate(op.inputs):
                 uses[value.name].append((node, slot))
             made.update((value.name, (node, slot)) for slot, value in enumerate(op.results, len(op.inputs)))
-            if op.inputs and all(value.name in weights for value in op.inputs):
-                weights.update(value.name for value in op.results)
         for output in gathered_outputs(graph) if gathers else ():
             sink = self._node(("output", output.shape, output.dtype), (output,))
             sink.choices = [(replicated(mesh),)]
@@ -119,7 +122,7 @@ class Space:
 
         self.nodes = list(self._nodes.values())
         self.flows = Counter(
-            Flow(made[name], tuple(dict.fromkeys(ports)), name in weights, name in learning)
+            Flow(made[name], tuple(dict.fromkeys(ports)), name in graph.weightlike, name in learning)
             for name, ports in uses.items()
         )
         self.is_large = self._shares and sum(parts > 1 for parts in mesh.shape) > 1
@@ -197,6 +200,9 @@ def _seeds(node: Node) -> Iterable[Strategy]:
         yield (REPLICATED,)
         shape = node.tensors[0].shape
         yield from ((Split(dim, Cut.plain(size)),) for dim, size in enumerate(shape) if size not in (0, 1))
+        for dim, size in enumerate(shape) if node.is_blocked else ():
+            if (blocks := quotient(size, BLOCK)) and blocks != 1:
+                yield (Split(dim, Cut(1, blocks, (BLOCK,))),)
     else:
         yield from zip(*node.choices[0])
 

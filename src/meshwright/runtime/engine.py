@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 import zlib
 from collections import defaultdict
@@ -13,14 +14,14 @@ import torch
 
 from meshwright.capture.call import Arguments, State
 from meshwright.capture.graph import bytes_of
-from meshwright.capture.snapshot import Snapshot
 from meshwright.errors import RankError, ShardingError
-from meshwright.planning.placed import Placed
+from meshwright.planning.placed import Placed, with_whole_draws
 from meshwright.planning.planner import Planner
-from meshwright.runtime.original import Original
+from meshwright.runtime.programs import Workshop
 from meshwright.runtime.variant import Variant
+from meshwright.runtime.watch import Watch, named_weights
 from meshwright.runtime.world import World
-from meshwright.sharding.layout import is_whole, local_shape
+from meshwright.sharding.layout import Layout, is_whole, local_shape
 from meshwright.sharding.sizes import evaluate
 
 _MOST_VARIANTS_OF_A_KIND = 32
@@ -29,27 +30,38 @@ _SAMPLED_ELEMENTS = 1 << 16
 
 class Engine:
     def __init__(
-        self, planner: Planner, searched: Placed, world: World, state: State, kind: Hashable | None
+        self, planner: Planner, searched: Placed, world: World, state: State, example: Arguments | None
     ) -> None:
-        """`kind` is the kind of call that `searched` was captured from, if that was this very module."""
-        self.planner, self.searched, self.world = planner, searched, world
-        self.groups = world.groups(planner.mesh)
-        self.original: Original | None = None
+        """`example` is the call that `searched` was captured from, if that was from this very module."""
+        self.planner, self.searched, self.world, self.trains = planner, searched, world, planner.options.train
+        self.mesh = searched.on(planner.mesh)._renumbered()
+        self.groups = world.groups(self.mesh)
+        weights, seeds = functools.partial(named_weights, planner.module), self.trains and world.size > 1
+        self.workshop = Workshop(self.mesh, world.rank, world.device, self.groups, weights, seeds)
+        self.watch = Watch(planner.module, state.unread)
         self.latest: Variant | None = None
-        self.compiles = False
-        self._state, self._searched_kind = state, kind
+        self.is_trusted = False
+        self._state = state
         self._variants: dict[Hashable, list[Variant]] = defaultdict(list)
-        self._is_trusted = False
+        self._searched_kind = example and self._with_mode(example).kind()
         first = [value.shape[0] for value in searched.graph.inputs[:1] if value.shape]
         self.planned_batch: int | None = evaluate(first[0], searched.graph.sizes) if first else None
-        self._snapshot, self._dtypes = self._observe()
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], part: str = "") -> Any:
-        """Calls the model, or the submodule at the path `part`."""
+        """Calls the model, or the submodule at the path `part`, with whole inputs."""
         call = self.arguments(args, kwargs)
-        if not self._is_trusted:
+        variant, sizes = self.variant_for(call, part)
+        return variant.run(call, sizes)
+
+    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        learns = self.trains and torch.is_grad_enabled()
+        return Arguments(args, kwargs, self._state, self.world.device.type, learns)
+
+    def variant_for(self, call: Arguments, part: str = "") -> tuple[Variant, dict[int, int]]:
+        """Also the value of each of its symbols."""
+        if not self.is_trusted:
             self.check(call)
-        variants = self._variants[part, call.kind()]
+        variants = self._variants[part, self._with_mode(call).kind()]
         for variant in variants:
             if (sizes := call.sizes_for(variant.graph)) is not None:
                 break
@@ -59,41 +71,57 @@ class Engine:
             sizes = call.sizes_for(variant.graph)
             assert sizes is not None, "a graph must serve the call that it was captured from"
         self.latest = variant
-        return variant.run(call, sizes)
-
-    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-        return Arguments(args, kwargs, self._state, self.world.device.type)
+        return variant, sizes
 
     def check(self, call: Arguments) -> None:
         """Refuses inputs that differ between the ranks, and drops the programs if the module has changed."""
-        changed = not self._snapshot.is_current() or self._dtypes != [
-            each.dtype for each in self._weights_seen
-        ]
-        changed |= self.original is not None and self.original.is_changed()
+        changed = self.watch.is_changed()
         if self.world.size > 1:
-            reports = self.world.numbers(_digest(call), changed)
-            differing = [rank for rank, (digest, _) in enumerate(reports) if digest != reports[0][0]]
-            if differing:
-                raise RankError(
-                    f"Rank {differing[0]} passed other inputs than rank 0. Every rank must pass the same "
-                    "whole inputs: seed them alike, or broadcast them."
-                )
-            changed = any(flag for _, flag in reports)
+            reports = self.world.numbers(self.watch.mode * 2 + call.learns, _digest(call), changed)
+            for rank, (mode, digest, _) in enumerate(reports):
+                if mode != reports[0][0]:
+                    raise RankError(
+                        f"Rank {rank} differs from rank 0 in train() and eval(), in frozen parameters or in "
+                        "no_grad. Make the same calls on every rank."
+                    )
+                if digest != reports[0][1]:
+                    raise RankError(self._other_inputs(rank))
+            changed = any(flag for _, _, flag in reports)
         self._warn_of_larger_batch(call)
         if changed:
             self.world.together(self._check_changes)
             self._variants.clear()
             self.planner.key = self._searched_kind = None
-            self._snapshot, self._dtypes = self._observe()
+            self.watch.renew()
 
     @contextlib.contextmanager
     def trusting(self) -> Iterator[None]:
         """Leaves out `check`, for a loop that makes sure of the same things more cheaply."""
-        before, self._is_trusted = self._is_trusted, True
+        before, self.is_trusted = self.is_trusted, True
         try:
             yield
         finally:
-            self._is_trusted = before
+            self.is_trusted = before
+
+    def layout_of(self, name: str) -> Layout:
+        """Of a parameter or a buffer. Empty for one that was added later, which is whole."""
+        return self.searched.sources.get(name, ())
+
+    def _with_mode(self, call: Arguments) -> Arguments:
+        call.mode = self.watch.mode
+        return call
+
+    def _other_inputs(self, rank: int) -> str:
+        if self.searched.execution.data_axes is not None:
+            return (
+                f"Rank {rank} passed other inputs than rank 0 where they must be equal: on ranks that have "
+                "the same meshwright.data_shard(model), and in all that is not batched along its first dim."
+            )
+        return (
+            f"Rank {rank} passed other inputs than rank 0. Every rank must pass the same whole inputs: seed "
+            "them alike, or broadcast them. To pass each rank its own part, split the model with "
+            "inputs='local'."
+        )
 
     def _warn_of_larger_batch(self, call: Arguments) -> None:
         batch = max((each.shape[0] for each in call.tensors[:1] if each.ndim), default=0)
@@ -102,26 +130,20 @@ class Engine:
             warnings.warn(f"{sizes}, and may not fit in memory.", stacklevel=1)
             self.planned_batch = None
 
-    def _observe(self) -> tuple[Snapshot, list[torch.dtype]]:
-        self._weights_seen = list(named_weights(self.planner.module).values())
-        return Snapshot(self.planner.module, self._state.unread), [each.dtype for each in self._weights_seen]
-
     def _new_variant(self, call: Arguments, part: str) -> Variant:
         placed = self.searched
         if part or call.kind() != self._searched_kind or call.sizes_for(placed.graph) is None:
             placed = Placed.decode(
                 self.world.share(lambda: self.planner.follow(self.searched, call, part).encode())
             )
-        weights = named_weights(self.planner.module)
-        return Variant(placed, self.planner.mesh, self.world, self.groups, weights, self.compiles)
+        return Variant(placed if self.workshop.seeds else with_whole_draws(placed), self.world, self.workshop)
 
     def _check_changes(self) -> None:
-        if self.original is not None:
-            self.original.check()
-        mesh, weights = self.planner.mesh, named_weights(self.planner.module)
+        self.watch.check_original()
+        weights, at = named_weights(self.planner.module), self.mesh.coordinates(self.world.rank)
         for value in self.searched.graph.parameters:
             layout = self.searched.sources[value.name]
-            shape = local_shape(value.shape, layout, mesh, mesh.coordinates(self.world.rank))
+            shape = local_shape(value.shape, layout, self.mesh, at)
             if not is_whole(layout) and (
                 value.name not in weights or tuple(weights[value.name].shape) != shape
             ):
@@ -129,11 +151,6 @@ class Engine:
                     f"{value.name} was moved, removed or replaced after it was split: this rank's part has "
                     f"shape {list(shape)}. Change the model first, then split it."
                 )
-
-
-def named_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters, then buffers. A tied tensor appears once, under its first name."""
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
 def _digest(call: Arguments) -> int:

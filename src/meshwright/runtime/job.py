@@ -24,6 +24,7 @@ from meshwright.errors import DeviceError, LaunchError
 from meshwright.lowering.group import Group
 from meshwright.runtime import segment
 from meshwright.runtime.backend_group import Alone, BackendGroup
+from meshwright.runtime.roll_call import roll_call
 from meshwright.runtime.shared_group import SharedGroup
 from meshwright.runtime.world import World, exchange
 from meshwright.sharding.mesh import Mesh
@@ -103,6 +104,10 @@ class Job(World):
         shares = [each for (each,) in self.numbers(free // self._places.count(self._places[self.rank]))]
         return shares if min(shares) >= 0 else None
 
+    def attend(self, call: str, seconds: float) -> None:
+        if self.size > 1:
+            roll_call(dist.distributed_c10d._get_default_store(), self.rank, self.size, call, seconds)
+
     def supports_bfloat16(self) -> bool:
         return all(each for (each,) in self.numbers(devices.supports_bfloat16(self._found)))
 
@@ -115,7 +120,8 @@ class Job(World):
         )
         if self.rank not in ranks:
             return None
-        group = BackendGroup(process_group, ranks)
+        dtypes = None if self._backend == "gloo" else devices.collective_dtypes(self._found)
+        group = BackendGroup(process_group, ranks, dtypes)
         return self._through_shared_memory(group, ranks) if self.device.type == "cpu" else group
 
     def _through_shared_memory(self, group: Group, ranks: Sequence[int]) -> Group:
@@ -145,7 +151,7 @@ class Job(World):
             with contextlib.suppress(OSError):
                 shared = segment.Segment(offer, group.index, ranks, pids, _SPINS if self._has_own_core else 0)
             if all(exchange(group, b"ok" if shared else b"")) and shared:
-                return SharedGroup(shared, group.index, group.size)
+                return SharedGroup(shared, group)
         return group
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -15,25 +17,61 @@ from meshwright.planning.placed import Placed
 from meshwright.planning.plan import Plan
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.guard import ShardTable
+from meshwright.runtime.local_batch import Call, shard_of
+from meshwright.runtime.local_calls import LocalCalls
+from meshwright.runtime.pitfalls import RefusedTo
 from meshwright.sharding.layout import is_whole
+
+_is_gathering = contextvars.ContextVar("is_gathering", default=False)
 
 
 class SplitModule(torch.nn.Module):
     """Mixed into the model's own class, so that its attributes, methods and parameter names stay."""
 
     _meshwright: Engine
+    _meshwright_local: LocalCalls | None
+
+    # The first things that these two ask of a model, before they would overwrite or average its shards.
+    hf_device_map = RefusedTo("transformers.trainer", "transformers' Trainer")
+    _ddp_params_and_buffers_to_ignore = RefusedTo("torch.nn.parallel.distributed", "DistributedDataParallel")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return engine_of(self)(args, kwargs)
+        return call_split(self, (args, kwargs))
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ShardingError(
-            "state_dict() would hold only this rank's shards. Use meshwright.full_state_dict(model)."
-        )
+    def _for_a_step(self, call: Call) -> Call:
+        return call
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        _refuse_shards()
+        return super().state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ShardingError(
-            "load_state_dict() cannot fill shards. Load the weights first, then split the model."
+            "load_state_dict() cannot fill shards. Load the weights before you split the model, or use "
+            "meshwright.load(folder, model) for a checkpoint."
+        )
+
+
+def call_split(module: Any, call: Call, part: str = "") -> Any:
+    engine, local = engine_of(module), module._meshwright_local
+    return local.run(call, part) if local and not engine.is_trusted else engine(*call, part)
+
+
+@contextlib.contextmanager
+def giving_shards() -> Iterator[None]:
+    """`state_dict` works, for those who know that it holds shards."""
+    token = _is_gathering.set(True)
+    try:
+        yield
+    finally:
+        _is_gathering.reset(token)
+
+
+def _refuse_shards(*_: Any) -> None:
+    if not _is_gathering.get():
+        raise ShardingError(
+            "state_dict() would hold only this rank's shards. Use meshwright.full_state_dict(model), or "
+            "meshwright.save(folder, model) for a checkpoint."
         )
 
 
@@ -56,6 +94,7 @@ def install(
             part._parameters = ShardTable(part._parameters, own)
         if path and any(id(parameter) in shards for parameter in part.parameters()):
             part.forward = _routed(part.forward, module, path)
+            part.register_state_dict_pre_hook(_refuse_shards)
 
     @functools.wraps(type(module).forward)  # callers such as transformers read its signature
     def forward(self: SplitModule, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +104,11 @@ def install(
     members = {"forward": forward, "__module__": original.__module__, "__qualname__": original.__qualname__}
     vars(module).pop("forward", None)
     module.__class__ = type(original.__name__, (mixin, original), members)
-    type(module)._meshwright = make()  # type: ignore[attr-defined]
+    split_class: Any = type(module)
+    engine = split_class._meshwright = make()
+    axes = searched.execution.data_axes or ()
+    is_local = shard_of(engine.mesh, axes, engine.world.rank)[1] > 1
+    split_class._meshwright_local = LocalCalls(engine, axes) if is_local else None
 
 
 def replace_tensors(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor], learns: bool) -> None:
@@ -93,7 +136,7 @@ def program_of(model: torch.nn.Module) -> str:
     latest = engine_of(model).latest
     if latest is None:
         raise MeshwrightError("This model has not been called yet, so it has no program.")
-    return latest.program.source
+    return latest.source
 
 
 def _routed(forward: Callable[..., Any], root: torch.nn.Module, path: str) -> Callable[..., Any]:
@@ -101,6 +144,6 @@ def _routed(forward: Callable[..., Any], root: torch.nn.Module, path: str) -> Ca
 
     @functools.wraps(forward)
     def routed(*args: Any, **kwargs: Any) -> Any:
-        return forward(*args, **kwargs) if current_recorder() else engine_of(root)(args, kwargs, path)
+        return forward(*args, **kwargs) if current_recorder() else call_split(root, (args, kwargs), path)
 
     return routed

@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import os
-import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from meshwright.capture.call import Arguments, State
-from meshwright.capture.graph import bytes_of
 from meshwright.capture.trace import module_kinds, require_shapes
-from meshwright.errors import LoadError, PlanError, RankError, ShardingError
+from meshwright.devices.profiles import Profile
+from meshwright.errors import LoadError, PlanError, ShardingError
 from meshwright.planning.cost import ACCELERATOR, CPU_CORE
 from meshwright.planning.measure import this_machine
 from meshwright.planning.options import Options
 from meshwright.planning.placed import Placed
 from meshwright.planning.plan import Plan, as_module
 from meshwright.planning.planner import Planner
-from meshwright.runtime import job
+from meshwright.runtime import filling, job, pitfalls
 from meshwright.runtime.copying import copy_sharing
-from meshwright.runtime.engine import Engine, named_weights
+from meshwright.runtime.engine import Engine
+from meshwright.runtime.exporting import SavesPretrained
+from meshwright.runtime.local_batch import LocalBatch
 from meshwright.runtime.module import SplitModule, engine_of, install, replace_tensors
 from meshwright.runtime.original import Original
 from meshwright.runtime.shards import selection
 from meshwright.runtime.sources import Computed, Source
+from meshwright.runtime.watch import named_weights
 from meshwright.runtime.world import World
-from meshwright.sharding.layout import is_absent
+from meshwright.sharding.layout import is_absent, is_whole
 from meshwright.sharding.mesh import Mesh
 
 
@@ -40,16 +42,19 @@ def parallelize(
     mesh: Mesh | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     compile: bool = False,
+    weights: filling.Weights | None = None,
+    init: Callable[..., Any] | None = None,
     **options: Any,
 ) -> torch.nn.Module:
     """A copy of `model` that holds this rank's shards, and is called like the original.
 
     `args` and `kwargs` are an example call. Every rank passes the same whole inputs and gets the same whole
-    outputs. The weights are rank 0's. `model` itself is left as it is; drop it to free its memory.
+    outputs, unless `inputs="local"`. The weights are rank 0's. `model` itself is left as it is; drop it to
+    free its memory. A model on `meta` gets its values from `weights`, and what those lack from `init`.
     """
     plan = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
-    module = parallelize_in(job.current(), model, args, kwargs or {}, mesh, plan, options)
-    engine_of(module).compiles = compile
+    module = parallelize_in(job.current(), model, args, kwargs or {}, mesh, plan, options, weights, init)
+    engine_of(module).workshop.compiles = compile
     return module
 
 
@@ -61,66 +66,64 @@ def parallelize_in(
     mesh: Mesh | None,
     plan: Plan | None,
     options: Mapping[str, Any],
-    learns: bool = False,
+    weights: filling.Weights | None = None,
+    init: Callable[..., Any] | None = None,
 ) -> torch.nn.Module:
-    """With `learns`, gradients flow through the programs, which is how `verify` checks them."""
     original = as_module(model)
     if isinstance(original, SplitModule):
         raise ShardingError("This model is split already. Pass the original.")
     require_shapes(original)
-    weights = named_weights(original)
-    require_values(original)
-    if plan is not None:
-        _check_plan(plan, original, mesh, options)
+    sources = world.together(lambda: _sources(world, original, weights, init))
     # The copy shares the original's tensors until its shards replace them.
-    module = copy_sharing(original, weights.values())
-    planner = planner_for(world, module, plan.mesh if plan else mesh, options)
+    module = copy_sharing(original, named_weights(original).values())
     if plan is None:
-        planner.hardware = planner.options.hardware or (this_machine(),)
+        mesh, parsed = parse_options(world, mesh, options)
+        planner = planner_for(world, module, mesh, parsed, None if parsed.hardware else this_machine())
+        if data_axes := parsed.execution(mesh).data_axes:
+            args, kwargs = LocalBatch(world, mesh, data_axes, (args, kwargs)).call()
+        example = Arguments(args, kwargs, State(), world.device.type, parsed.train)
+        searched = search_once(world, planner, example, example)
     else:
-        planner.hardware = plan._costs.hardware
-        planner.options = replace(planner.options, pins=plan._pins, memory=plan._limits, train=learns)
-    example = Arguments(args, kwargs, State(), world.device.type)
-    searched = plan._placed if plan else search_once(world, planner, example, example)
-    _require_same(world, "plan", (searched.sources, searched.proportions))
-    sources = {name: _first_ranks(world, tensor) for name, tensor in weights.items()}
-    split(world, planner, searched, sources, State(), None if plan else example, SplitModule)
-    engine_of(module).original = Original(original, module)
+        parsed = world.together(lambda: _options_of(plan, original, mesh, options, world.size))
+        searched, example = plan._placed, None
+        world.require_same(
+            "plan", (searched.sources, searched.choices, searched.proportions, searched.execution)
+        )
+        planner = planner_for(world, module, plan.mesh, parsed)
+    if parsed.train:
+        _refuse_gradient_hooks(original)
+    mixin = SavesPretrained if hasattr(original, "save_pretrained") else SplitModule
+    split(world, planner, searched, sources, State(), example, mixin)
+    engine_of(module).watch.original = Original(original, module, parsed.train)
+    if parsed.train:
+        pitfalls.guard((), original.named_parameters())
     return module
 
 
-def require_values(module: torch.nn.Module) -> None:
+def require_values(module: torch.nn.Module, filled: Collection[str] = ()) -> None:
     for name, tensor in named_weights(module).items():
-        if tensor.is_meta:
+        if tensor.is_meta and name not in filled:
             raise LoadError(
-                f"{name} is on `meta`, so it has no values. Load the weights, or use from_pretrained."
+                f"{name} is on `meta`, so it has no values. Give it some through weights= or init=, or use "
+                "from_pretrained."
             )
 
 
-def planner_for(
-    world: World, module: torch.nn.Module, mesh: Mesh | None, options: Mapping[str, Any]
-) -> Planner:
+def parse_options(world: World, mesh: Mesh | None, options: Mapping[str, Any]) -> tuple[Mesh, Options]:
     mesh = mesh or Mesh(ranks=world.size)
-    if sorted(mesh.ranks) != list(range(world.size)):
-        raise ShardingError(
-            f"{mesh!r} has {mesh.size} ranks and this job has {world.size}, numbered from 0. Use a mesh of "
-            "all the job's ranks, or start another job with `meshwright launch -n`."
-        )
     parsed = Options.parse(mesh, **options)
-    if parsed.train:
-        raise PlanError(
-            "train=True is not available here: a model can be planned for training, and run for inference."
-        )
+    if sorted(mesh.ranks) != list(range(world.size)):
+        raise _other_job(mesh, world.size)
+    return mesh, parsed
+
+
+def planner_for(
+    world: World, module: torch.nn.Module, mesh: Mesh, options: Options, measured: Profile | None = None
+) -> Planner:
     shapes = [(name, each.shape, each.dtype) for name, each in named_weights(module).items()]
-    _require_same(world, "model, mesh or options", (mesh, parsed, shapes))
+    world.require_same("model, mesh or options", (mesh, options, shapes))
     nominal = CPU_CORE if world.device.type == "cpu" else ACCELERATOR
-    return Planner(module, module.forward, mesh, parsed, parsed.hardware or (nominal,))
-
-
-def _require_same(world: World, what: str, description: object) -> None:
-    digests = world.numbers(zlib.crc32(repr(description).encode()))
-    if differing := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-        raise RankError(f"Rank {differing[0]} has another {what} than rank 0. Make them the same.")
+    return Planner(module, module.forward, mesh, options, options.hardware or (measured or nominal,))
 
 
 def search_once(world: World, planner: Planner, example: Arguments, largest: Arguments) -> Placed:
@@ -140,9 +143,9 @@ def split(
     mixin: type[SplitModule],
 ) -> None:
     """Gives the planner's module this rank's part of each source, one at a time, and its programs."""
-    module, planner.mesh = planner.module, planner.mesh._dealing(searched.proportions)
+    module, mesh = planner.module, searched.on(planner.mesh)._renumbered()
     current = named_weights(module)
-    parts = {name: selection(searched.sources.get(name, ()), planner.mesh, world.rank) for name in sources}
+    parts = {name: selection(searched.sources.get(name, ()), mesh, world.rank) for name in sources}
     sizes = {
         name: torch.Size(sources[name].shape_of(parts[name])).numel() * current[name].itemsize
         for name in parts
@@ -153,33 +156,73 @@ def split(
         with planner.progress.stage("Loading this rank's weights", sum(sizes.values())) as advance:
             for name, source in sources.items():
                 shards[name] = source.load(parts[name], world.device, current[name].dtype)
-                if is_absent(searched.sources.get(name, ()), planner.mesh.coordinates(world.rank)):
+                if is_absent(searched.sources.get(name, ()), mesh.coordinates(world.rank)):
                     shards[name] = shards[name].flatten()
                 advance(sizes[name])
         return shards
 
     with torch.inference_mode(False):
         replace_tensors(module, world.together(load), planner.options.train)
-    install(
-        module, searched, lambda: Engine(planner, searched, world, state, example and example.kind()), mixin
+    install(module, searched, lambda: Engine(planner, searched, world, state, example), mixin)
+    if planner.options.train:
+        named = module.named_parameters()
+        pitfalls.guard(((name, each) for name, each in named if not is_whole(searched.sources[name])), ())
+
+
+def _sources(
+    world: World, module: torch.nn.Module, weights: filling.Weights | None, init: Callable[..., Any] | None
+) -> dict[str, Source]:
+    own = named_weights(module)
+    sources = {} if weights is None else filling.stored(module, weights)
+    blank = [name for name, tensor in own.items() if tensor.is_meta and name not in sources]
+    makers = filling.initialized(module, init, blank) if init and blank else {}
+    require_values(module, {*sources, *makers})
+    makers |= {name: tensor.detach for name, tensor in own.items() if not (tensor.is_meta or name in sources)}
+    return sources | {name: first_ranks(world, own[name], make) for name, make in makers.items()}
+
+
+def first_ranks(world: World, like: torch.Tensor, make: Callable[[], torch.Tensor]) -> Source:
+    """Ranks that were seeded differently made different weights, and all take rank 0's."""
+    return Computed(tuple(like.shape), like.dtype, lambda: world.agreed(make()))
+
+
+def _refuse_gradient_hooks(module: torch.nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise ShardingError(
+                f"{name} has a hook on its gradient, which its shards would not have. Register it on the "
+                "split model's parameter, where it sees this rank's part."
+            )
+
+
+def _other_job(mesh: Mesh, size: int) -> ShardingError:
+    return ShardingError(
+        f"{mesh!r} has {mesh.size} ranks and this job has {size}, numbered from 0. Use a mesh of all the "
+        "job's ranks, or start another job with `meshwright launch -n`."
     )
 
 
-def _first_ranks(world: World, tensor: torch.Tensor) -> Source:
-    """Ranks that were seeded differently built different weights. Those are sent only if they do differ."""
+def _options_of(
+    plan: Plan, module: torch.nn.Module, mesh: Mesh | None, options: Mapping[str, Any], size: int
+) -> Options:
+    """Those under which other kinds of call follow the plan. One that was made for inference can train."""
+    execution = plan._placed.execution
+    settled = {
+        "inputs": "whole" if execution.data_axes is None else "local",
+        "recompute": execution.recompute,
+    }
+    for name, value in options.items():
+        if name != "train" and settled.get(name, ...) != value:
+            raise PlanError(f"{name}= has no effect on a finished plan. Pass it to meshwright.plan.")
+    _check_plan(plan, module, mesh)
+    if plan.mesh.size != size:
+        raise _other_job(plan.mesh, size)
+    parsed = Options.parse(plan.mesh, train=options.get("train", plan._placed.graph.train))
+    kept = {"pins": plan._pins, "memory": plan._limits, "nz_weights": execution.nz_weights}
+    return replace(parsed, hardware=plan._costs.hardware, **kept)  # type: ignore[arg-type]
 
-    def values() -> torch.Tensor:
-        checksums = world.numbers(zlib.crc32(bytes_of(tensor))) if world.size > 1 else []
-        return tensor if all(each == checksums[0] for each in checksums) else world.from_first_rank(tensor)
 
-    return Computed(tuple(tensor.shape), tensor.dtype, values)
-
-
-def _check_plan(plan: Plan, module: torch.nn.Module, mesh: Mesh | None, options: Mapping[str, Any]) -> None:
-    if options:
-        raise PlanError(
-            f"{next(iter(options))}= has no effect on a finished plan. Pass it to meshwright.plan."
-        )
+def _check_plan(plan: Plan, module: torch.nn.Module, mesh: Mesh | None) -> None:
     if mesh is not None and mesh != plan.mesh:
         raise PlanError(f"The plan is for {plan.mesh!r}, not {mesh!r}. Leave out mesh=, or plan again.")
     graph = plan._placed.graph

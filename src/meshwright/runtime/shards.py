@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from meshwright.errors import ShardingError
 from meshwright.lowering.localize import deal_of
 from meshwright.runtime.engine import Engine
-from meshwright.runtime.module import engine_of
+from meshwright.runtime.module import engine_of, giving_shards
 from meshwright.runtime.sources import Selection
-from meshwright.sharding.layout import REPLICATED, Layout, held_units, is_absent
+from meshwright.sharding.layout import REPLICATED, Layout, held_units, is_absent, local_shape
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.route import route
 
@@ -24,12 +26,13 @@ def selection(layout: Layout, mesh: Mesh, rank: int) -> Selection:
 
 def whole(engine: Engine, name: str, shard: torch.Tensor) -> torch.Tensor:
     """Gathers a tensor that is laid out as the parameter `name` is. Every rank must call this."""
-    mesh, layout = engine.planner.mesh, engine.searched.sources.get(name, ())
+    mesh, layout = engine.mesh, engine.layout_of(name)
     at = mesh.coordinates(engine.world.rank)
     for step in route(layout, (REPLICATED,) * len(layout)):
         group, placement = engine.groups[step.axis], step.before[step.axis]
         if isinstance(placement, int) and not is_absent(step.after, at):
             shape: Any = next(each.shape for each in engine.searched.graph.parameters if each.name == name)
+            shape = local_shape(shape, step.after, mesh, at)
             shard = group.broadcast(shard, placement, shape)
         elif not is_absent(step.after, at):
             shard = group.gather(shard, deal_of(step.before, step.axis, mesh, at))
@@ -39,13 +42,31 @@ def whole(engine: Engine, name: str, shard: torch.Tensor) -> torch.Tensor:
 def full_state_dict(model: torch.nn.Module, rank: int | None = None) -> dict[str, torch.Tensor]:
     """Whole CPU tensors under their original names. All ranks call it; with `rank`, the others get `{}`."""
     engine = engine_of(model)
+    if rank is not None and rank not in range(engine.world.size):
+        raise ShardingError(f"rank={rank!r} is not one of this job's {engine.world.size} ranks.")
+    return gathered(model, rank, lambda name: True)
+
+
+def gathered(
+    model: torch.nn.Module, rank: int | None, is_wanted: Callable[[str], bool]
+) -> dict[str, torch.Tensor]:
+    engine = engine_of(model)
     keeps = rank is None or rank == engine.world.rank
     first_names = {id(each): name for name, each in model.named_parameters()}
-    gathered: dict[int, torch.Tensor] = {}
+    wholes: dict[int, torch.Tensor] = {}
     tensors = {}
-    for name, shard in torch.nn.Module.state_dict(model, keep_vars=True).items():
-        if id(shard) not in gathered:
+    with giving_shards():
+        shards = model.state_dict(keep_vars=True)
+    for name, shard in shards.items():
+        if is_wanted(name) and id(shard) not in wholes:
             tensor = whole(engine, first_names.get(id(shard), name), shard.detach())
-            gathered[id(shard)] = tensor.to("cpu", copy=True) if keeps else shard
-        tensors[name] = gathered[id(shard)]
+            wholes[id(shard)] = tensor.to("cpu", copy=True) if keeps else shard
+        if is_wanted(name):
+            tensors[name] = wholes[id(shard)]
     return tensors if keeps else {}
+
+
+def is_first_holder(layout: Layout, at: tuple[int, ...]) -> bool:
+    """True on exactly one of the ranks that hold the same part."""
+    copies = [index for axis, index in enumerate(at) if not layout or layout[axis] == REPLICATED]
+    return not is_absent(layout, at) and not any(copies)

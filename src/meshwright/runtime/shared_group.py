@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from meshwright.lowering.group import Group
+from meshwright.lowering.group import Deal, Group, Parcel, part
 from meshwright.runtime.segment import SLOT_BYTES, Segment
 
 _MOST_VIEWS = 256
+_JOINED_BYTES = 1 << 16
 
 
 class SharedGroup(Group):
-    def __init__(self, segment: Segment, index: int, size: int) -> None:
-        self.size, self.index, self._segment = size, index, segment
+    def __init__(self, segment: Segment, backend: Group) -> None:
+        """`backend` has the same ranks, and serves for messages between two of them."""
+        self.size, self.index, self._segment, self._backend = backend.size, backend.index, segment, backend
         with torch.inference_mode(False):
             memory = torch.frombuffer(segment.memory, dtype=torch.uint8)
             self._slots = [
-                [memory.narrow(0, segment.slot_offset(turn, each), SLOT_BYTES) for each in range(size)]
+                [memory.narrow(0, segment.slot_offset(turn, each), SLOT_BYTES) for each in range(self.size)]
                 for turn in (0, 1)
             ]
         self._views: dict[tuple[object, ...], list[list[torch.Tensor]]] = {}
@@ -27,25 +29,54 @@ class SharedGroup(Group):
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         size = tensor.nbytes
         if size > SLOT_BYTES:
-            total = tensor.new_empty(tensor.shape)
-            step = SLOT_BYTES // tensor.itemsize
-            for part, chunk in zip(total.view(-1).split(step), tensor.reshape(-1).split(step)):
-                part.copy_(self.all_reduce(chunk))
-            return total
+            return self._sum_in_rounds(tensor)
         key = (tensor.shape, tensor.dtype)
         views = self._views.get(key) or self._make_views(key, [tensor.shape] * self.size, tensor.dtype)
         terms = views[self._segment.turn]
         terms[self.index].copy_(tensor)
         self._segment.meet(size)
-        if self.size == 2:
-            return torch.add(terms[0], terms[1])
-        # Every rank adds in the same order, so all get the same bits. Narrow floats are rounded once.
-        total = terms[0].to(
-            torch.float32 if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.dtype, copy=True
-        )
-        for term in terms[1:]:
-            total += term
-        return total.to(tensor.dtype)
+        return torch.add(terms[0], terms[1]) if self.size == 2 else _sum(terms)
+
+    def start_sums(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+        """The rank's own core does the work, so nothing could overlap. Only small tensors gain by joining."""
+        small = [index for index, each in enumerate(tensors) if each.nbytes < _JOINED_BYTES]
+        sums = dict(zip(small, super().start_sums([tensors[index] for index in small])() if small else ()))
+        totals = [sums[i] if i in sums else self.all_reduce(each) for i, each in enumerate(tensors)]
+        return lambda: totals
+
+    def start_exchange(self, sent: Sequence[Parcel], received: Sequence[Parcel]) -> Callable[[], object]:
+        return self._backend.start_exchange(sent, received)
+
+    def reduce_scatter(self, tensor: torch.Tensor, deal: Deal) -> torch.Tensor:
+        """Each rank writes only the others' parts, and adds only its own."""
+        parts = [part(tensor, deal, index) for index in range(self.size)]
+        total, step = tensor.new_empty(parts[self.index].shape), SLOT_BYTES // tensor.itemsize // self.size
+        flat = [each.reshape(-1) for each in parts]
+        slots = self._flat_slots(tensor.dtype)
+        for start in range(0, max(map(len, flat)), step):
+            own, chunks = slots[self._segment.turn], [each[start : start + step] for each in flat]
+            for index, chunk in enumerate(chunks):
+                if index != self.index:
+                    own[self.index][index * step : index * step + len(chunk)] = chunk
+            self._segment.meet(tensor.nbytes)
+            terms = [slot[self.index * step :][: len(chunks[self.index])] for slot in own]
+            terms[self.index] = chunks[self.index]
+            _sum(terms, total.view(-1)[start : start + step])
+        return total
+
+    def _sum_in_rounds(self, tensor: torch.Tensor) -> torch.Tensor:
+        total, step = tensor.new_empty(tensor.shape), SLOT_BYTES // tensor.itemsize
+        slots = self._flat_slots(tensor.dtype)
+        for result, chunk in zip(total.view(-1).split(step), tensor.reshape(-1).split(step)):
+            terms = [slot[: len(chunk)] for slot in slots[self._segment.turn]]
+            terms[self.index].copy_(chunk)
+            self._segment.meet(tensor.nbytes)
+            _sum(terms, result)
+        return total
+
+    def _flat_slots(self, dtype: torch.dtype) -> list[list[torch.Tensor]]:
+        shapes = [(SLOT_BYTES // dtype.itemsize,)] * self.size
+        return self._views.get((dtype,)) or self._make_views((dtype,), shapes, dtype)
 
     def all_gather(self, tensor: torch.Tensor, dim: int, sizes: Sequence[int]) -> list[torch.Tensor]:
         before, after = tensor.shape[:dim], tensor.shape[dim + 1 :]
@@ -66,10 +97,10 @@ class SharedGroup(Group):
         own, step = tensor.reshape(-1), SLOT_BYTES // tensor.itemsize
         for start in range(0, largest // tensor.itemsize, step):
             parts = [piece.view(-1)[start : start + step] for piece in pieces]
-            for part, received in zip(
+            for own_part, received in zip(
                 parts, self.all_gather(own[start : start + step], 0, [len(p) for p in parts])
             ):
-                part.copy_(received)
+                own_part.copy_(received)
         return pieces
 
     def _make_views(
@@ -86,3 +117,14 @@ class SharedGroup(Group):
                 for slots in self._slots
             ]
         return self._views[key]
+
+
+def _sum(terms: Sequence[torch.Tensor], out: torch.Tensor | None = None) -> torch.Tensor:
+    """Every rank adds in the same order, so all get the same bits. Narrow floats are rounded once."""
+    if len(terms) > 2 and terms[0].is_floating_point() and terms[0].itemsize < 4:
+        wide = _sum([terms[0].float(), *terms[1:]])
+        return wide.to(terms[0].dtype) if out is None else out.copy_(wide)
+    total = torch.add(terms[0], terms[1], out=out)
+    for term in terms[2:]:
+        total += term
+    return total

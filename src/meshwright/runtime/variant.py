@@ -1,9 +1,11 @@
-"""One rank's program for one kind of call, with the work before and after it."""
+"""One rank's programs for one kind of call, with the work before and after them."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,51 +13,117 @@ import torch
 from meshwright.capture.call import Arguments
 from meshwright.capture.refusals import check_written
 from meshwright.capture.tree import LAYOUTS, Builder, Flattener
-from meshwright.lowering.codegen import generate
-from meshwright.lowering.gradients import DifferentiableGroup
-from meshwright.lowering.group import Group
+from meshwright.errors import ShardingError
+from meshwright.lowering.codegen import Program
 from meshwright.lowering.localize import localize
+from meshwright.lowering.randomness import SEED
+from meshwright.planning.microbatches import divide, one_at_a_time
 from meshwright.planning.placed import Placed
+from meshwright.planning.stages import pipeline_axis, refuse_batch_norm
+from meshwright.runtime.pipeline import Pipeline
+from meshwright.runtime.programs import Workshop
 from meshwright.runtime.world import World
 from meshwright.sharding.layout import Layout, splits
-from meshwright.sharding.mesh import Mesh
-from meshwright.sharding.op import resolve
+from meshwright.sharding.op import Value
+
+Layouts = tuple[Layout | None, ...]
 
 
 class Variant:
-    def __init__(
-        self,
-        placed: Placed,
-        mesh: Mesh,
-        world: World,
-        groups: Sequence[Group],
-        weights: Mapping[str, torch.Tensor],
-        compiles: bool = False,
-    ) -> None:
+    def __init__(self, placed: Placed, world: World, workshop: Workshop) -> None:
         self.graph = graph = placed.graph
-        self.placed, self._world = placed, world
-        groups = [DifferentiableGroup(group) for group in groups] if graph.train else groups
-        literals = {literal.value.name: literal.tensor().to(world.device) for literal in graph.literals}
-        rank_graph = localize(placed, mesh, world.rank)
-        build = generate
-        if compiles:
-            from meshwright.kernels.compiled import compile_program as build
-        self.program = build(rank_graph, list(graph.sizes), {**weights, **literals}, groups, world.device)
-        self._output_layouts = placed.output_layouts()
+        self.placed, self._world, self._workshop = placed, world, workshop
+        self.source = ""
+        """Of the latest program that ran."""
+        self.output_layouts = tuple(placed.output_layouts())
+        self._programs: dict[Layouts, Program] = {}
         self._written = [index for index, value in enumerate(graph.inputs) if value.name in graph.written]
-        self._is_random = any(
-            op.pinned and torch.Tag.nondeterministic_seeded in resolve(op.target).tags for op in graph.ops
-        )
-        self._state_layouts: dict[int, tuple[Layout | None, ...]] | None = None
+        self._is_random = any(op.is_random for op in graph.ops)
+        self._state_layouts: dict[int, Layouts] | None = None
 
-    def run(self, call: Arguments, sizes: Mapping[int, int]) -> Any:
-        device = self._world.device
+    def run(
+        self,
+        call: Arguments,
+        sizes: Mapping[int, int],
+        layouts: Layouts | None = None,
+        adjust: Callable[[list[Any]], list[Any]] | None = None,
+    ) -> Any:
+        """The outputs come in `layouts`, and pass through `adjust` before the result is built of them."""
+        program = self._program if layouts is None else self._program_for(layouts)
+        self.source = program.source
+        with self._running(call) as inputs:
+            outputs = program.run(inputs, self._with_seed(sizes))
+        builder = Builder(adjust(outputs) if adjust else outputs, call.objects, self._workshop.device)
+        for index, contents in self.graph.updates:
+            builder.refill(call.objects[index], contents)
+        if self._state_layouts is None:
+            self._state_layouts = self._find_state_layouts(call, builder.leaves)
+        for index, found in self._state_layouts.items():
+            setattr(call.objects[index], LAYOUTS, found)
+        return builder.build(self.graph.result)
+
+    def step(self, call: Arguments, sizes: Mapping[int, int], loss_scale: float) -> torch.Tensor:
+        """The forward and the backward pass. Returns the loss, and computes no other output."""
+        program = self._stepping
+        self.source = program.source
+        with self._running(call) as inputs:
+            if isinstance(program, Pipeline):
+                loss = program.run(inputs, {SEED.number: 0, **self._with_seed(sizes)}, loss_scale)
+            else:
+                (loss,) = program.run(inputs, self._with_seed(sizes))
+                loss.backward(torch.full_like(loss, loss_scale))
+        return loss.detach()
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return self._build(self.placed, self.output_layouts)
+
+    def _program_for(self, layouts: Layouts) -> Program:
+        if layouts not in self._programs:
+            self._programs[layouts] = self._build(self.placed, layouts)
+        return self._programs[layouts]
+
+    @functools.cached_property
+    def _stepping(self) -> Program | Pipeline:
+        loss = None if self.graph.loss is None else self.graph.outputs[self.graph.loss]
+        if not isinstance(loss, Value) or any(size != 1 for size in loss.shape):
+            raise ShardingError(
+                "forward_backward needs the model to return its loss: one number, alone or as `.loss`. Pass "
+                "the labels, or wrap the model in a module that computes the loss."
+            )
+        if loss.name not in self.graph.needs_gradient:
+            raise ShardingError("The loss depends on no parameter that needs a gradient. Unfreeze some.")
+        if pipeline_axis(self.placed) is not None:
+            refuse_batch_norm(self.graph)
+        placed = self.placed.only_loss()
+        division = divide(placed, self._workshop.mesh)
+        if division and division.obstacle:
+            warnings.warn(one_at_a_time(division.obstacle), stacklevel=1)
+        if division and division.body:
+            return Pipeline(placed, division, self._workshop)
+        return self._build(placed, None)
+
+    def _build(self, placed: Placed, layouts: Layouts | None) -> Program:
+        workshop = self._workshop
+        own = localize(placed, workshop.mesh, workshop.rank, layouts, workshop.seeds)
+        return workshop.build(own, placed.graph, workshop.weights())
+
+    def _with_seed(self, sizes: Mapping[int, int]) -> Mapping[int, int]:
+        """Random numbers follow rank 0's generator."""
+        if self._workshop.seeds:
+            own = int(torch.randint(1 << 62, (), device="cpu")) if self._is_random else 0
+            return {**sizes, SEED.number: self._world.numbers(own)[0][0] if self._is_random else 0}
+        if self._is_random:
+            self._world.align_random_state()
+        return sizes
+
+    @contextlib.contextmanager
+    def _running(self, call: Arguments) -> Iterator[list[torch.Tensor]]:
+        device = self._workshop.device
         if self._written and not call.holders:
             check_written(
                 {v.name: each for v, each in zip(self.graph.inputs, call.tensors)}, self.graph.written
             )
-        if self._is_random:
-            self._world.align_random_state()
         with contextlib.ExitStack() as stack:
             if call.autocast:  # its casts are in the graph already
                 stack.enter_context(torch.autocast(device.type, enabled=False))
@@ -65,23 +133,13 @@ class Variant:
             inputs = [tensor if tensor.device == device else tensor.to(device) for tensor in call.tensors]
             for index in self._written:
                 inputs[index] = inputs[index].contiguous()
-            outputs = self.program.run(inputs, sizes)
+            yield inputs
             for index in self._written:
                 if inputs[index] is not call.tensors[index]:
                     call.tensors[index].copy_(inputs[index])
-        builder = Builder(outputs, call.objects, device)
-        for index, contents in self.graph.updates:
-            builder.refill(call.objects[index], contents)
-        if self._state_layouts is None:
-            self._state_layouts = self._find_state_layouts(call, outputs)
-        for index, layouts in self._state_layouts.items():
-            setattr(call.objects[index], LAYOUTS, layouts)
-        return builder.build(self.graph.result)
 
-    def _find_state_layouts(
-        self, call: Arguments, outputs: list[Any]
-    ) -> dict[int, tuple[Layout | None, ...]]:
-        known = dict(zip(map(id, [*call.tensors, *outputs]), [*call.layouts, *self._output_layouts]))
+    def _find_state_layouts(self, call: Arguments, outputs: Any) -> dict[int, Layouts]:
+        known = dict(zip(map(id, [*call.tensors, *outputs]), [*call.layouts, *self.output_layouts]))
         found = {}
         for index in call.holders:
             flat = Flattener()

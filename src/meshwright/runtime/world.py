@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,6 +14,7 @@ from meshwright import errors
 from meshwright.capture.graph import bytes_of
 from meshwright.errors import MeshwrightError, RankError
 from meshwright.lowering.group import Group
+from meshwright.lowering.randomness import random_state, set_random_state
 from meshwright.sharding.mesh import Mesh
 
 T = TypeVar("T")
@@ -45,6 +47,18 @@ class World(ABC):
         """What each rank passed."""
         return exchange(self.control, data)
 
+    def require_same(self, what: str, description: object) -> None:
+        digests = self.numbers(zlib.crc32(repr(description).encode()))
+        if differing := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise RankError(f"Rank {differing[0]} has another {what} than rank 0. Make them the same.")
+
+    def attend(self, call: str, seconds: float) -> None:
+        """Before work that needs every rank, where a user might think that one is enough."""
+        try:
+            self.require_same("call", call)
+        except RankError as error:
+            raise RankError(f"{call} must be called on every rank. {error}") from None
+
     def share(self, make: Callable[[], bytes]) -> bytes:
         """Runs `make` on rank 0 alone. Every rank gets its result, or its error."""
         return self.exchange(self.together(make if self.rank == 0 else bytes))[0]
@@ -71,13 +85,15 @@ class World(ABC):
         sizes = [len(flat)] + [0] * (self.size - 1)
         return self.control.all_gather(flat[: sizes[self.rank]], 0, sizes)[0].clone().view(tensor.shape)
 
+    def agreed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Rank 0's values, which are sent only if the ranks differ."""
+        checksums = self.numbers(zlib.crc32(bytes_of(tensor))) if self.size > 1 else []
+        return tensor if all(each == checksums[0] for each in checksums) else self.from_first_rank(tensor)
+
     def align_random_state(self) -> None:
         """Every rank draws what rank 0 draws from here on."""
-        if self.size > 1:
-            torch.set_rng_state(self.from_first_rank(torch.get_rng_state()))
-            if self.device.type != "cpu":
-                module = torch.get_device_module(self.device)
-                module.set_rng_state(self.from_first_rank(module.get_rng_state(self.device)), self.device)
+        for device in dict.fromkeys([torch.device("cpu"), self.device]) if self.size > 1 else ():
+            set_random_state(device, self.from_first_rank(random_state(device)))
 
 
 def exchange(group: Group, data: bytes) -> list[bytes]:

@@ -10,6 +10,7 @@ from meshwright.errors import ShardingError
 from meshwright.sharding.layout import REPLICATED, Layout, Split
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.sizes import Shape
+from meshwright.sharding.submesh import place_of
 
 Spec = Sequence[str | Sequence[str] | None]
 
@@ -43,18 +44,12 @@ class Mark(msgspec.Struct, frozen=True, array_like=True):
                         f"{dim}. An axis can split one dim. Use None, or add an axis to the mesh."
                     )
                 dims[mesh.names.index(name)] = dim
-            if list(names) != sorted(names, key=mesh.names.index):
-                raise ShardingError(
-                    f"{where}: the axes {entry!r} on one dim must be in the order of {mesh!r}. Reorder them."
-                )
         return cls(tuple(dims))
 
     def within(self, part: Mesh, mesh: Mesh, where: str) -> Mark:
         """This mark on `part`, in terms of the axes of `mesh`."""
-        owners = owners_of(part, mesh, where)
-        dims = iter([dim for dim, parts in zip(self.dims, part.shape) if parts > 1])
-        spanned = (parts > 1 and not (owners and owners[axis] >= 0) for axis, parts in enumerate(mesh.shape))
-        return Mark(tuple(next(dims) if each else -1 for each in spanned), owners)
+        owners, spans = place_of(part, mesh, where)
+        return Mark(tuple(self.dims[span] if span >= 0 else -1 for span in spans), owners)
 
     def allows(self, layout: Layout, shape: Shape, mesh: Mesh) -> bool:
         """The planner chooses the units of each cut. What has one part or one element stays whole."""
@@ -65,21 +60,3 @@ class Mark(msgspec.Struct, frozen=True, array_like=True):
             elif not (isinstance(placement, Split) and placement.dim == dim):
                 return False
         return True
-
-
-def owners_of(part: Mesh, mesh: Mesh, where: str) -> tuple[int, ...]:
-    """Which slice of `mesh` a sub-mesh is: its position along each axis that it lacks, else -1."""
-    if isinstance(part, Mesh) and set(part.ranks) <= set(mesh.ranks):
-        positions = [set(each) for each in zip(*map(mesh.coordinates, part.ranks))]
-        owners = tuple(min(at) if len(at) == 1 < parts else -1 for at, parts in zip(positions, mesh.shape))
-        found = mesh._slice({axis: owner for axis, owner in enumerate(owners) if owner >= 0})
-        if (
-            len({(each.ranks, tuple(parts for parts in each.shape if parts > 1)) for each in (found, part)})
-            == 1
-        ):
-            return owners if max(owners) >= 0 else ()
-    raise ShardingError(
-        f"{where}: this annotation is on {part!r}, which is neither the plan's {mesh!r} nor a slice of it. "
-        "Plan on a mesh of which it is a row or a column: Mesh.of([2, 3], ('tp',)) is one of Mesh(stage=2, "
-        "tp=2)."
-    )

@@ -6,12 +6,15 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from meshwright.errors import ShardingError
 from meshwright.sharding.sizes import Size, apply, product, quotient
+
+Axes: TypeAlias = tuple[tuple[str, int, int], ...]
+"""Of a finer mesh: each axis's name and size, and the axis of the given mesh of which it is a factor."""
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -26,6 +29,8 @@ class Mesh:
     shape: tuple[int, ...]
     ranks: tuple[int, ...]
     _proportions: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
+    _axes: Axes = field(default=(), compare=False)
+    _coarser: Mesh | None = field(default=None, compare=False)
 
     def __init__(self, /, **axes: int) -> None:
         if not axes:
@@ -105,6 +110,30 @@ class Mesh:
         """The same mesh, dealing along each axis in these proportions, or evenly where there are none."""
         mesh = copy.copy(self)
         object.__setattr__(mesh, "_proportions", proportions)
+        return mesh
+
+    @property
+    def _given(self) -> Mesh:
+        """The mesh as the user wrote it."""
+        return self._coarser or self._dealing(())
+
+    @property
+    def _parents(self) -> list[int]:
+        """For each axis, the one of the given mesh that it is part of."""
+        return [parent for _, _, parent in self._axes] or list(range(self.ndim))
+
+    def _finer(self, axes: Axes) -> Mesh:
+        """The same ranks in the same order, under axes that are factors of the given ones."""
+        if not axes:
+            return self._given
+        mesh = Mesh(**{name: size for name, size, _ in axes})
+        vars(mesh).update(ranks=self.ranks, _axes=axes, _coarser=self._given)
+        return mesh
+
+    def _renumbered(self) -> Mesh:
+        """A job numbers its ranks from 0, and a plan may have been made for others."""
+        mesh = copy.copy(self)
+        vars(mesh).update(ranks=tuple(map(sorted(self.ranks).index, self.ranks)))
         return mesh
 
     def __repr__(self) -> str:

@@ -69,6 +69,8 @@ class Op(msgspec.Struct, frozen=True, array_like=True, dict=True):
     """The sub-mesh that the user wants it on, as in `Mark`."""
     needs: tuple[Symbol | Expr, ...] = ()
     """In a rank's program: shares that may be 0 in some calls. The results are then zeros."""
+    draws: bool = False
+    """It draws random numbers, and may be split: each shard then draws its own."""
 
     @functools.cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -82,6 +84,15 @@ class Op(msgspec.Struct, frozen=True, array_like=True, dict=True):
     def tensors(self) -> tuple[Value, ...]:
         """Inputs, then results. Rules and plans call a position in this tuple a slot."""
         return self.inputs + self.results
+
+    @property
+    def is_random(self) -> bool:
+        return self.draws or (self.pinned and torch.Tag.nondeterministic_seeded in resolve(self.target).tags)
+
+    @property
+    def gives_size(self) -> bool:
+        """Whether later operators may depend on it through a symbol."""
+        return bool(self.binds) or len(self.results) < len(self.outputs)
 
     @property
     def kind(self) -> str:

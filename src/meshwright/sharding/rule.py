@@ -79,7 +79,7 @@ class Rule:
     def following(self, slot: int, placement: Placement) -> Strategy | None:
         """The strategy under which the tensor in `slot` is split as `placement`, if there is one."""
         if isinstance(placement, int):  # any pure operator can be left to some of the ranks
-            is_pure = not (self.op.pinned or self.op.binds) and len(self.op.results) == len(self.op.outputs)
+            is_pure = not (self.op.pinned or self.op.gives_size)
             return (placement,) * len(self.op.tensors) if is_pure else None
         if isinstance(placement, Split):
             for factor in self.factors:

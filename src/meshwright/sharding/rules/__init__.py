@@ -28,7 +28,7 @@ __all__ = [
 
 
 def rule_for(op: Op) -> Rule:
-    if op.pinned or op.binds or not op.inputs or not op.results or len(op.results) < len(op.outputs):
+    if op.pinned or op.gives_size or not op.inputs or not op.results:
         return Rule(op)
     if op.mark:
         return elementwise.elementwise(op, bytes_from=())

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from meshwright.sharding.op import Op
-from meshwright.sharding.rule import Rule, written
+from meshwright.sharding.rule import Rule, labelled, written
 from meshwright.sharding.rules.reductions import along
 from meshwright.sharding.rules.registry import rule
 from meshwright.sharding.sizes import Size, product, quotient
@@ -36,3 +36,15 @@ def batch_norm(op: Op) -> Rule:
     if op.get("training"):
         return Rule(op)
     return written(op, "b c ..., c, c, c, c -> b c ...")
+
+
+@rule("feature_dropout feature_alpha_dropout")
+def channel_dropout(op: Op) -> Rule:
+    """One draw decides for a whole channel of a sample."""
+    return along(op, range(2, op.inputs[0].ndim))
+
+
+@rule("group_norm instance_norm")
+def sample_norm(op: Op) -> Rule:
+    sample = ["b", *[None] * (op.inputs[0].ndim - 1)]
+    return labelled(op, [sample, *([None] for _ in op.inputs[1:]), sample])

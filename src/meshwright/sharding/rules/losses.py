@@ -5,22 +5,34 @@ from dataclasses import replace
 
 from meshwright.sharding.op import Op
 from meshwright.sharding.rule import Rule, written
+from meshwright.sharding.rules.elementwise import elementwise
 from meshwright.sharding.rules.registry import rule
 from meshwright.sharding.sizes import Size
 
+CLASS_LOSSES = ("cross_entropy_loss", "nll_loss_nd")
+ELEMENTWISE_LOSSES = (
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+)
 
-def is_plain_cross_entropy(ndims: list[int], weight: object, smoothing: object) -> bool:
-    return ndims == [2, 1] and weight is None and not smoothing
+
+@rule(" ".join(ELEMENTWISE_LOSSES))
+def elementwise_loss(op: Op) -> Rule:
+    return elementwise(op) if op.get("reduction") == 0 else Rule(op)
 
 
-@rule("cross_entropy_loss")
-def cross_entropy(op: Op) -> Rule:
+@rule(" ".join(CLASS_LOSSES))
+def class_loss(op: Op) -> Rule:
     """Capture spells a mean or a sum as the loss of each row, followed by a sum."""
-    ndims = [value.ndim for value in op.inputs]
-    if op.get("reduction") != 0 or not is_plain_cross_entropy(
-        ndims, op.get("weight"), op.get("label_smoothing")
-    ):
+    scores, target = op.inputs[:2]
+    if op.get("reduction") != 0 or op.get("weight") or not scores.ndim == target.ndim + 1 >= 2:
         return Rule(op)
+    if scores.ndim > 2 or op.get("label_smoothing") or op.kind != "aten.cross_entropy_loss":
+        return written(op, "n _ ..., n ... -> n ...")
     found = written(
         op, "n v, n -> n", summed="v", contiguous_sum=True, multiply_adds=0, localize=_own_classes
     )

@@ -1,0 +1,71 @@
+"""LoRA through PEFT, on a copy of a model whose own weights take no memory."""
+
+from __future__ import annotations
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from meshwright.errors import LoadError
+
+_INDEPENDENT_STARTS = (True, False, "gaussian", "orthogonal")
+"""The others read or change the model's whole weights."""
+
+
+def adapted(model: torch.nn.Module, adapter: Any, trains: bool) -> Any:
+    """A `PeftModel`. Only the adapter's new parameters have values; see `is_placeholder`."""
+    config = _config(adapter)
+    config.inference_mode = not trains
+    placeholders: dict[int, Any] = {id(each): _placeholder(each) for each in model.parameters()}
+    try:
+        wrapper = _peft().get_peft_model(copy.deepcopy(model, placeholders), config)
+    except (ValueError, TypeError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise LoadError(f"The adapter does not fit {type(model).__name__}: {reason}") from None
+    return wrapper.train(model.training)
+
+
+def is_placeholder(parameter: torch.Tensor) -> bool:
+    """True too of what was copied or computed from one."""
+    return parameter.numel() > 0 and bool(parameter[(0,) * parameter.ndim].isnan())
+
+
+def _placeholder(parameter: torch.Tensor) -> torch.nn.Parameter:
+    """On `meta`, PEFT would move the adapter there too, and lose its starting values."""
+    value = torch.full(
+        (), torch.nan if parameter.is_floating_point() else 0, dtype=parameter.dtype, device="cpu"
+    )
+    return torch.nn.Parameter(value.expand(parameter.shape), parameter.requires_grad)
+
+
+def _config(adapter: Any) -> Any:
+    peft = _peft()
+    if isinstance(adapter, str | os.PathLike):
+        file = Path(adapter).expanduser() / "adapter_config.json"
+        if not file.is_file():
+            raise LoadError(f"There is no {file}. Give the folder that PEFT's save_pretrained wrote.")
+        try:
+            adapter = peft.PeftConfig.from_pretrained(str(file.parent))
+        except Exception as error:
+            raise LoadError(f"{file} is not the config of an adapter ({error!r}). Save it again.") from None
+    if not isinstance(adapter, peft.PeftConfig) or adapter.peft_type != "LORA":
+        raise LoadError(
+            f"adapter= is a {type(adapter).__name__}. Give a peft.LoraConfig, or a LoRA's folder."
+        )
+    if adapter.init_lora_weights not in _INDEPENDENT_STARTS:
+        raise LoadError(
+            f"init_lora_weights={adapter.init_lora_weights!r} needs the whole weights in one place. Apply "
+            "the adapter with PEFT, and pass the result to parallelize."
+        )
+    return copy.deepcopy(adapter)
+
+
+def _peft() -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise LoadError("adapter= needs PEFT. Install it with: pip install 'meshwright[peft]'") from None
+    return peft

@@ -1,0 +1,44 @@
+"""The operators that one rank runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright.sharding.op import Items, Op, Value
+from meshwright.sharding.sizes import Expr, Symbol, symbols
+
+
+@dataclass(frozen=True)
+class RankGraph:
+    inputs: tuple[Value, ...]
+    ops: list[Op]
+    outputs: tuple[Value | Symbol | Expr, ...]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """What one operator of the plan became, or a stretch of them that is recomputed."""
+
+    ops: list[Op]
+    is_recomputed: bool = False
+
+
+def nested(target: str, ops: list[Op], results: Sequence[Value], **args: Any) -> Op:
+    """An operator that is given `ops` as a function, with the tensors and the sizes that they use."""
+    made = {value.name for op in ops for value in op.results}
+    inputs = tuple({v.name: v for op in ops for v in op.inputs if v.name not in made}.values())
+    sizes = dict.fromkeys(_symbols_in([(*op.args.values(), *op.results, *op.needs) for op in ops]))
+    own: dict[str, Any] = {"sizes": Items(tuple(sizes)), "body": RankGraph(inputs, ops, tuple(results))}
+    own |= {"tensors": Items(inputs), **args}
+    return Op(target, own, tuple(results), ops[0].module, ops[0].line, any(op.pinned for op in ops))
+
+
+def _symbols_in(arg: Any) -> Iterator[Symbol]:
+    inner = arg.shape if isinstance(arg, Value) else arg.items if isinstance(arg, Items) else arg
+    if isinstance(inner, list | tuple):
+        for each in inner:
+            yield from _symbols_in(each)
+    else:
+        yield from symbols(arg)

@@ -1,0 +1,128 @@
+"""Two ways to keep less for the backward pass: gathering a weight again, and running a stretch again.
+
+Both communicate in the backward pass, at a point that every rank reaches, whatever its own operators need.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.errors import ShardingError
+from meshwright.lowering.gradients import first_order_only
+from meshwright.lowering.group import Deal, Group
+from meshwright.lowering.randomness import random_state, restoring, set_random_state
+
+Body = Callable[..., list[Tensor]]
+Gathers = Sequence[tuple[int, Deal]]
+
+
+def regathering(
+    body: Body,
+    tensors: Sequence[Tensor],
+    wholes: Sequence[Tensor],
+    shards: Sequence[Tensor],
+    routes: Sequence[Gathers],
+    groups: Sequence[Group],
+) -> list[Tensor]:
+    """Runs one operator. Of the `wholes` that it saves, only the `shards` are kept."""
+    if not torch.is_grad_enabled():
+        return body(*tensors)
+    loans = [_Loan(shard, route, groups) for shard, route in zip(shards, routes)]
+    by_memory = {(each.untyped_storage().data_ptr(), each.dtype): loan for each, loan in zip(wholes, loans)}
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        loan = by_memory.get((tensor.untyped_storage().data_ptr(), tensor.dtype)) if tensor.numel() else None
+        return loan.lend(tensor) if loan else _Unchanged(tensor)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
+        results = body(*tensors)
+    for result in results:
+        for loan in loans if result.grad_fn else ():
+            result.grad_fn.register_prehook(loan.recall)  # type: ignore[union-attr]
+    return results
+
+
+class _Unchanged:
+    """Autograd does not notice writes to a tensor that a hook saved."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = tensor.detach(), tensor._version
+
+    def __call__(self) -> Tensor:
+        if self._tensor._version != self._version:
+            raise ShardingError(
+                "A tensor that the backward pass needs was changed in place after the forward pass. Call "
+                "backward() before the optimizer's step."
+            )
+        return self._tensor
+
+
+class _Loan:
+    def __init__(self, shard: Tensor, route: Gathers, groups: Sequence[Group]) -> None:
+        self._shard, self._route, self._groups = _Unchanged(shard), route, groups
+        self._whole: Tensor | None = None
+        self._lent = self._waiting = 0
+
+    def lend(self, view: Tensor) -> Callable[[], Tensor]:
+        geometry = (view.shape, view.stride(), view.storage_offset())
+        self._lent += 1
+
+        def unpack() -> Tensor:
+            whole = self._whole
+            assert whole is not None, "the operator's results come first in the backward pass"
+            self._waiting -= 1
+            self._whole = whole if self._waiting else None
+            return whole.as_strided(*geometry)
+
+        return unpack
+
+    def recall(self, _: object) -> None:
+        whole = self._shard()
+        for axis, deal in self._route:
+            whole = self._groups[axis].gather(whole, deal)
+        self._whole, self._waiting = whole if self._lent else None, self._lent
+
+
+def recomputed(
+    body: Body, tensors: Sequence[Tensor], learns: Sequence[bool], draws: bool, device: torch.device
+) -> Sequence[Tensor]:
+    """`learns` says for each input, then each result, whether a gradient can pass through it."""
+    inputs = [each if flag else each.detach() for each, flag in zip(tensors, learns)]
+    how = (body, learns[len(inputs) :], device, random_state(device) if draws else None)
+    results: Sequence[Tensor] = _Recomputed.apply(how, *inputs)  # type: ignore[no-untyped-call]
+    return results
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, how: Any, *inputs: Tensor) -> Any:
+        context.how = body, learns, _, _ = how
+        context.set_materialize_grads(False)
+        context.save_for_backward(*inputs)
+        results = tuple(each.detach() for each in body(*inputs))
+        context.mark_non_differentiable(*(each for each, flag in zip(results, learns) if not flag))
+        return results
+
+    @staticmethod
+    @first_order_only
+    def backward(context: Any, *gradients: Tensor | None) -> Any:
+        (body, _, device, state), needed = context.how, context.needs_input_grad[1:]
+        if all(each is None for each in gradients):
+            return (None,) * (1 + len(needed))
+        inputs = [each.detach().requires_grad_(flag) for each, flag in zip(context.saved_tensors, needed)]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch._C._DisableAutocast())  # its casts are in the graph already
+            if state is not None:
+                stack.enter_context(restoring(device))
+                set_random_state(device, state)
+            results = body(*inputs)
+        pairs = [(each, g) for each, g in zip(results, gradients) if g is not None and each.requires_grad]
+        del results
+        torch.autograd.backward([each for each, _ in pairs], [gradient for _, gradient in pairs])
+        return None, *(each.grad for each in inputs)

@@ -1,0 +1,130 @@
+"""One rank's programs for a step in micro-batches: the prelude, and each of its stages."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from meshwright.capture.cleanup import without_unused
+from meshwright.lowering.localize import localize
+from meshwright.lowering.rank_graph import RankGraph
+from meshwright.planning.microbatches import Division
+from meshwright.planning.placed import Choice, Placed
+from meshwright.planning.stages import stages_of, unstaged
+from meshwright.sharding.layout import local_shape, replicated
+from meshwright.sharding.mesh import Mesh
+from meshwright.sharding.op import Op, Value
+
+
+@dataclass(frozen=True)
+class Link:
+    """A tensor that one stage makes and a later one uses."""
+
+    value: Value
+    """This rank's part."""
+    source: int
+    target: int
+    has_gradient: bool
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A parameter that stages use on other ranks than the ones that hold it."""
+
+    value: Value
+    owner: int | None
+    """None if every rank holds it."""
+    has_gradient: bool
+
+
+@dataclass(frozen=True)
+class Stages:
+    prelude: RankGraph
+    own: dict[int, RankGraph]
+    """By stage. Their inputs are the prelude's outputs, shared parameters, and links."""
+    output_names: dict[int, list[str]]
+    links: list[Link]
+    shared: list[Shared]
+    loss: Value
+    loss_stage: int
+    chunks: int
+
+
+def lower_stages(
+    placed: Placed, division: Division, axis: int | None, mesh: Mesh, rank: int, seeded: bool
+) -> Stages:
+    graph, at, whole = placed.graph, mesh.coordinates(rank), replicated(mesh)
+    loss = graph.outputs[0]
+    assert isinstance(loss, Value)
+    parts, position = (1, 0) if axis is None else (mesh.shape[axis], at[axis])
+    body = placed.with_graph(division.body, written=frozenset())
+    numbers = [0] * len(division.body) if axis is None else stages_of(body, axis, parts)
+    body = body if axis is None else unstaged(body, axis)
+    steps: dict[int, list[tuple[Op, Choice]]] = defaultdict(list)
+    makers: dict[str, int] = {}
+    users: dict[Value, set[int]] = defaultdict(set)
+    for stage, (op, choice) in zip(numbers, body.steps()):
+        steps[stage].append((op, choice))
+        makers.update((value.name, stage) for value in op.results)
+        for value in op.inputs:
+            users[value].add(stage)
+    layouts = {value.name: whole for value in users} | {
+        name: layout for name, layout in body.layouts.items() if name in makers or name in graph.weightlike
+    }
+
+    def local(value: Value) -> Value:
+        return Value(value.name, local_shape(value.shape, layouts[value.name], mesh, at), value.dtype)
+
+    flows = _gradient_flows(body, numbers, loss)
+    links = [
+        Link(local(value), makers[value.name], stage, (value.name, stage) in flows)
+        for value, stages in users.items()
+        for stage in sorted(stages)
+        if makers.get(value.name, stage) != stage
+    ]
+    shared = []
+    for value in graph.parameters if axis is not None else ():
+        owner = placed.sources[value.name][axis or 0]
+        if any(stage % parts != owner for stage in users.get(value, ())):
+            learns = any((value.name, stage) in flows for stage in users[value])
+            shared.append(Shared(local(value), owner if isinstance(owner, int) else None, learns))
+    parameters = {value.name for value in graph.parameters}
+    held = parameters - {each.value.name for each in shared}
+
+    own, names, given = {}, {}, dict[Value, None]()
+    for stage in (each for each in sorted(steps) if each % parts == position):
+        inputs = [v for v, stages in users.items() if stage in stages and makers.get(v.name) != stage]
+        inputs = [value for value in inputs if value.name not in held]
+        given |= {
+            value: None for value in inputs if value.name not in makers and value.name not in parameters
+        }
+        outputs = [v for v, stages in users.items() if makers.get(v.name) == stage and stages - {stage}]
+        learners = {name for name, each in flows if each == stage} | (graph.trainable & held)
+        part = body.with_graph(
+            steps[stage],
+            inputs=tuple(inputs),
+            outputs=(*outputs, *[loss] * (makers[loss.name] == stage)),
+            trainable=frozenset(learners - {name for name, each in makers.items() if each == stage}),
+        ).replace(sources=layouts)
+        wanted = [*(layouts[value.name] for value in outputs), whole]
+        names[stage] = [*(value.name for value in outputs), loss.name]
+        own[stage] = localize(part, mesh, rank, wanted, seeded)
+
+    ops = without_unused(division.prelude, given)
+    prelude = placed.with_graph(
+        [(op, (whole,) * len(op.tensors)) for op in ops], outputs=tuple(given), train=False
+    )
+    first = localize(prelude, mesh, rank, [whole] * len(given), seeded)
+    return Stages(first, own, names, links, shared, loss, makers[loss.name], max(numbers) // parts + 1)
+
+
+def _gradient_flows(body: Placed, stages: Sequence[int], loss: Value) -> set[tuple[str, int]]:
+    """Each value that gets a gradient from the loss, with a stage from which it does."""
+    learning, reached, flows = body.graph.needs_gradient, {loss.name}, set[tuple[str, int]]()
+    for stage, op in reversed(list(zip(stages, body.graph.ops))):
+        if any(value.name in reached and value.name in learning for value in op.results):
+            names = [value.name for value in op.inputs if value.name in learning]
+            reached.update(names)
+            flows.update((name, stage) for name in names)
+    return flows

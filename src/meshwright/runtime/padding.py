@@ -1,0 +1,99 @@
+"""Local batches of unequal length are padded at the end, and that must not change the result.
+
+Labels get the loss's `ignore_index` and all else zeros, which also masks the new positions. Whether a model
+ignores those cannot be read from its graph, so it is tried: on one rank's rows, with and without the padding.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+
+from meshwright.capture.graph import Graph
+from meshwright.capture.tree import Flattener
+from meshwright.errors import ShardingError
+from meshwright.runtime.engine import Engine
+from meshwright.runtime.local_batch import LocalBatch
+from meshwright.sharding.rules.losses import CLASS_LOSSES
+
+_KEEP_VALUES = (
+    "reshape permute slice pad constant_pad_nd cat to _to_copy contiguous clone roll masked_fill alias"
+)
+_TOLERANCES = {"bfloat16": 3e-2, "float16": 5e-3, "float32": 1e-4}
+
+
+def padded_share(batch: LocalBatch, index: int) -> float:
+    """Of the tensor that has the most padding, in one part of the batch."""
+    shares = (
+        1 - math.prod(shapes[index][1:]) / max(math.prod(batch.largest(leaf)), 1)
+        for leaf, shapes in batch.shapes.items()
+        if shapes[index][0] and shapes[index][1:] != batch.largest(leaf)
+    )
+    return max(shares, default=0.0)
+
+
+def pad_labels(batch: LocalBatch, graph: Graph) -> None:
+    for leaf, ignored in _labels(graph).items():
+        for index, shape in enumerate(batch.shapes.get(leaf, ())):
+            for dim, size in list(enumerate(shape))[1:] if shape[0] else ():
+                own = batch.tensors[leaf][batch.rows_of(index)]
+                own.narrow(dim, size, own.shape[dim] - size).fill_(ignored)
+
+
+def require_harmless(batch: LocalBatch, index: int, graph: Graph, engine: Engine, part: str) -> None:
+    padded, plain = list(batch.tensors), list(batch.tensors)
+    for leaf, shapes in batch.shapes.items():
+        padded[leaf] = batch.tensors[leaf][batch.rows_of(index)]
+        plain[leaf] = padded[leaf][tuple(map(slice, shapes[index]))].contiguous()
+    if graph.batch_norm or any(value.name in graph.written for value in graph.buffers):
+        raise _changes_result(batch)
+    results = [Flattener(), Flattener()]
+    with torch.no_grad(), _in_eval_mode(engine.planner.module):
+        for flat, tensors in zip(results, (plain, padded)):
+            flat.describe(engine(*batch.call(tensors), part))
+    limit = max(_TOLERANCES.get(value.dtype, 1e-9) for op in graph.ops for value in op.results)
+    for expected, actual in zip(*(flat.leaves for flat in results)):
+        if expected.numel() and expected.shape[:1] == actual.shape[:1]:
+            expected, actual = expected.double(), actual[tuple(map(slice, expected.shape))].double()
+            scale = float(expected.nan_to_num(0, 0, 0).abs().max())
+            if not torch.allclose(actual, expected, rtol=0, atol=limit * scale, equal_nan=True):
+                raise _changes_result(batch)
+
+
+def _changes_result(batch: LocalBatch) -> ShardingError:
+    shapes = next(each for each in batch.shapes.values() if len({tuple(shape[1:]) for shape in each}) > 1)
+    return ShardingError(
+        f"The ranks' batches have the shapes {shapes}, and padding them to one length would change this "
+        "model's result. Pass a mask that is 0 for padding, such as attention_mask, or give all ranks one "
+        "length."
+    )
+
+
+def _labels(graph: Graph) -> dict[int, int]:
+    """The inputs that are the targets of a loss and are not looked up, with the value that the loss skips."""
+    origins = {value.name: index for index, value in enumerate(graph.inputs)}
+    labels, looked_up = {}, set()
+    for op in graph.ops:
+        name = op.kind.removeprefix("aten.")
+        if name in _KEEP_VALUES.split() and op.inputs[0].name in origins:
+            origins[op.results[0].name] = origins[op.inputs[0].name]
+        elif name in CLASS_LOSSES and op.get("target").name in origins and "int" in op.get("target").dtype:
+            labels[origins[op.get("target").name]] = op.get("ignore_index", -100)
+        elif name == "embedding":
+            looked_up.add(origins.get(op.inputs[1].name))
+    return {leaf: ignored for leaf, ignored in labels.items() if leaf not in looked_up}
+
+
+@contextlib.contextmanager
+def _in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
+    training = [part for part in module.modules() if part.training]
+    try:
+        for part in training:
+            part.training = False
+        yield
+    finally:
+        for part in training:
+            part.training = True

@@ -1,0 +1,171 @@
+"""A training step in micro-batches, on the stages of a pipeline."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.lowering.group import Group, Parcel, part
+from meshwright.lowering.randomness import SEED, mixed
+from meshwright.lowering.stages import Link, lower_stages
+from meshwright.planning.microbatches import WHOLE_BATCH, Division, count_for
+from meshwright.planning.placed import Placed
+from meshwright.planning.stages import pipeline_axis
+from meshwright.runtime.backend_group import Alone
+from meshwright.runtime.programs import Workshop
+from meshwright.runtime.schedule import Action, rounds
+from meshwright.sharding.op import Value, from_name
+from meshwright.sharding.sizes import Sizes, evaluate
+
+
+class Pipeline:
+    def __init__(self, placed: Placed, division: Division, workshop: Workshop) -> None:
+        axis, self.placed, self.division, self.workshop = pipeline_axis(placed), placed, division, workshop
+        self.group: Group = Alone() if axis is None else workshop.groups[axis]
+        self.stages = stages = lower_stages(
+            placed, division, axis, workshop.mesh, workshop.rank, workshop.seeds
+        )
+        self.weights = workshop.weights()
+        self.prelude = workshop.build(stages.prelude, placed.graph, self.weights)
+        held = {name: each for name, each in self.weights.items() if name in placed.graph.weightlike}
+        for shared in stages.shared:
+            del held[shared.value.name]
+        self.programs = {
+            stage: workshop.build(graph, placed.graph, held, [WHOLE_BATCH], literals=False)
+            for stage, graph in stages.own.items()
+        }
+        self.source = "\n".join(each.source for each in (self.prelude, *self.programs.values()))
+
+    def run(self, inputs: list[Tensor], sizes: Sizes, loss_scale: float) -> Tensor:
+        """Adds this step's gradients to the parameters', and returns the loss."""
+        stages, group = self.stages, self.group
+        with torch.no_grad():
+            outputs: Any = stages.prelude.outputs
+            given = dict(zip((value.name for value in outputs), self.prelude.run(inputs, sizes)))
+            for shared in stages.shared:
+                weight = self.weights[shared.value.name]
+                shape: Any = shared.value.shape
+                copy = weight if shared.owner is None else group.broadcast(weight, shared.owner, shape)
+                given[shared.value.name] = copy.detach().requires_grad_(weight.requires_grad)
+        loss = _Step(self, given, sizes, loss_scale).run()
+        for shared in stages.shared:
+            weight, copy = self.weights[shared.value.name], given[shared.value.name]
+            if shared.has_gradient:
+                total = group.all_reduce(
+                    torch.zeros_like(copy) if copy.grad is None else copy.grad.to_dense()
+                )
+                if shared.owner in (None, group.index):
+                    weight.backward(total)
+        return group.all_reduce(loss).to(from_name(stages.loss.dtype))
+
+
+class _Step:
+    def __init__(self, pipeline: Pipeline, given: Mapping[str, Tensor], sizes: Sizes, scale: float) -> None:
+        self._pipeline, self._stages, self._group = pipeline, pipeline.stages, pipeline.group
+        self._given, self._scale, self._device = given, scale, pipeline.workshop.device
+        batch = pipeline.placed.graph.batch
+        self._total = rows = sizes[batch.number] if batch else 1
+        count = count_for(pipeline.division, pipeline.placed, pipeline.workshop.mesh, rows)
+        self._rows = [rows // count + (index < rows % count) for index in range(count)]
+        self._sizes = [
+            {**sizes, WHOLE_BATCH.number: rows, SEED.number: mixed(sizes[SEED.number], index)}
+            | ({batch.number: own} if batch else {})
+            for index, own in enumerate(self._rows)
+        ]
+        self._arrived: dict[tuple[Link, int, bool], tuple[Tensor, Callable[[], object]]] = {}
+        self._in_flight: dict[tuple[int, int], tuple[dict[str, Tensor], dict[str, Tensor]]] = {}
+        wide = torch.promote_types(from_name(self._stages.loss.dtype), torch.float32)
+        self._loss = torch.zeros((), dtype=wide, device=self._device)
+
+    def run(self) -> Tensor:
+        parts, position = self._group.size, self._group.index
+        outgoing: dict[tuple[int, bool], list[Link]] = defaultdict(list)
+        for link in self._stages.links:
+            outgoing[link.source, False].append(link)
+            outgoing[link.target, True] += [link] * link.has_gradient
+        sending: list[Callable[[], object]] = []
+        for actions in rounds(parts, self._stages.chunks, len(self._rows)):
+            sent: list[Parcel] = []
+            received: list[Parcel] = []
+            keys = []
+            for action in actions:
+                stage, microbatch, is_backward = action
+                is_own = stage % parts == position and stage in self._stages.own
+                made = (self._backward if is_backward else self._forward)(action) if is_own else {}
+                for link in outgoing[stage, is_backward]:
+                    peer = (link.source if is_backward else link.target) % parts
+                    key = (link, microbatch, is_backward)
+                    if is_own and peer == position:
+                        self._arrived[key] = (made[link.value.name].detach(), lambda: None)
+                    elif is_own:
+                        sent.append((peer, made[link.value.name].detach().contiguous()))
+                    elif peer == position:
+                        received.append((stage % parts, self._empty(link.value, microbatch)))
+                        keys.append(key)
+            if sent or received:
+                sending.append(self._group.start_exchange(sent, received))
+                self._arrived |= {key: (buffer, sending[-1]) for key, (_, buffer) in zip(keys, received)}
+                # What was sent this long ago has arrived, and waiting for it frees it.
+                while len(sending) > 2 * parts:
+                    sending.pop(0)()
+        for wait in sending:
+            wait()
+        return self._loss
+
+    def _forward(self, action: Action) -> dict[str, Tensor]:
+        stage, microbatch, _ = action
+        graph = self._stages.own[stage]
+        inputs = {
+            link.value.name: self._take(link, microbatch, False).requires_grad_(link.has_gradient)
+            for link in self._stages.links
+            if link.target == stage
+        }
+        tensors = [
+            inputs[v.name] if v.name in inputs else self._slice(v.name, microbatch) for v in graph.inputs
+        ]
+        outputs = self._pipeline.programs[stage].run(tensors, self._sizes[microbatch])
+        made = dict(zip(self._stages.output_names[stage], outputs))
+        self._in_flight[stage, microbatch] = inputs, made
+        return made
+
+    def _backward(self, action: Action) -> dict[str, Tensor]:
+        stage, microbatch, _ = action
+        inputs, made = self._in_flight.pop((stage, microbatch))
+        pairs = [
+            (made[link.value.name], self._take(link, microbatch, True))
+            for link in self._stages.links
+            if link.source == stage and link.has_gradient
+        ]
+        if stage == self._stages.loss_stage:
+            loss, weight = made[self._stages.loss.name], self._rows[microbatch] / self._total
+            self._loss += loss.detach().reshape(()).to(self._loss.dtype) * weight
+            pairs.append((loss, torch.full_like(loss, weight * self._scale)))
+        pairs = [pair for pair in pairs if pair[0].requires_grad]
+        torch.autograd.backward([each for each, _ in pairs], [gradient for _, gradient in pairs])
+        learners = {name: each for name, each in inputs.items() if each.requires_grad}
+        return {
+            name: torch.zeros_like(each) if each.grad is None else each.grad
+            for name, each in learners.items()
+        }
+
+    def _take(self, link: Link, microbatch: int, is_backward: bool) -> Tensor:
+        tensor, wait = self._arrived.pop((link, microbatch, is_backward))
+        wait()
+        return tensor
+
+    def _slice(self, name: str, microbatch: int) -> Tensor:
+        split = self._pipeline.division.cuts.get(name)
+        if split is None:
+            return self._given[name]
+        outer, *widths = (
+            evaluate(size, self._sizes[microbatch]) for size in (split.cut.outer, *split.cut.widths)
+        )
+        return part(self._given[name], (split.dim, outer, widths, self._rows), microbatch)
+
+    def _empty(self, value: Value, microbatch: int) -> Tensor:
+        shape = [evaluate(size, self._sizes[microbatch]) for size in value.shape]
+        return torch.empty(shape, dtype=from_name(value.dtype), device=self._device)

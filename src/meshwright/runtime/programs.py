@@ -1,0 +1,46 @@
+"""Builds the programs of one split model on one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from meshwright.capture.graph import Graph
+from meshwright.lowering.codegen import Program, generate
+from meshwright.lowering.gradients import DifferentiableGroup
+from meshwright.lowering.group import Group
+from meshwright.lowering.randomness import SEED
+from meshwright.lowering.rank_graph import RankGraph
+from meshwright.sharding.mesh import Mesh
+from meshwright.sharding.sizes import Symbol
+
+
+@dataclass
+class Workshop:
+    mesh: Mesh
+    rank: int
+    device: torch.device
+    groups: Sequence[Group]
+    weights: Callable[[], Mapping[str, torch.Tensor]]
+    seeds: bool = False
+    """Random operators draw from a seed of each call, and so can be split."""
+    compiles: bool = False
+
+    def build(
+        self,
+        own: RankGraph,
+        graph: Graph,
+        weights: Mapping[str, torch.Tensor],
+        extra: Sequence[Symbol] = (),
+        literals: bool = True,
+    ) -> Program:
+        """`own` is this rank's part of `graph`. The program takes the graph's sizes and the `extra`."""
+        groups = [DifferentiableGroup(group) for group in self.groups] if graph.train else self.groups
+        constants = {each.value.name: each.tensor().to(self.device) for each in graph.literals if literals}
+        symbols = [*graph.sizes, *(symbol.number for symbol in (*extra, *[SEED] * self.seeds))]
+        make = generate
+        if self.compiles:
+            from meshwright.kernels.compiled import compile_program as make
+        return make(own, symbols, {**weights, **constants}, groups, self.device)

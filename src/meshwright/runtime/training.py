@@ -1,0 +1,73 @@
+"""The calls of a training loop that need all ranks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from meshwright.capture.trace import loss_in
+from meshwright.errors import ShardingError
+from meshwright.runtime.local_batch import shard_of
+from meshwright.runtime.local_calls import LocalCalls
+from meshwright.runtime.module import engine_of
+from meshwright.runtime.shards import is_first_holder
+
+
+def forward_backward(model: Any, /, *args: Any, loss_scale: float = 1.0, **kwargs: Any) -> torch.Tensor:
+    """One step's forward and backward pass, under any plan. Returns the loss, unscaled, on every rank.
+
+    The loss is the model's output, or its `.loss`. The gradients of `loss * loss_scale` are added to the
+    parameters'. No other output is gathered.
+    """
+    engine = engine_of(model)
+    if not engine.trains:
+        raise ShardingError("This model was split for inference. Split it with train=True.")
+    if not torch.is_grad_enabled():
+        raise ShardingError("forward_backward was called under no_grad. To evaluate, call the model itself.")
+    if model._forward_hooks or model._forward_pre_hooks:  # they need the whole call
+        loss: torch.Tensor = loss_in(model(*args, **kwargs))
+        (loss * loss_scale).backward()
+        return loss.detach()
+    given = model._for_a_step((args, kwargs))
+    local: LocalCalls | None = model._meshwright_local
+    if local:
+        return local.step(given, float(loss_scale))
+    call = engine.arguments(*given)
+    variant, sizes = engine.variant_for(call)
+    return variant.step(call, sizes, float(loss_scale))
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    model: torch.nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> torch.Tensor:
+    """Clips the gradients by the norm that they have on one device, and returns that norm."""
+    engine, order = engine_of(model), float(norm_type)
+    if not order > 0:
+        raise ShardingError(f"norm_type={norm_type!r} is not a norm. Use a number above 0, or inf.")
+    at, parameters = engine.mesh.coordinates(engine.world.rank), dict(model.named_parameters())
+    norms = [
+        torch.linalg.vector_norm(grad.to_dense(), order, dtype=torch.promote_types(grad.dtype, torch.float32))
+        for name, each in parameters.items()
+        if (grad := each.grad) is not None and grad.numel() and is_first_holder(engine.layout_of(name), at)
+    ]
+    own = torch.stack(norms).cpu().double() if norms else torch.zeros(1, dtype=torch.float64, device="cpu")
+    own = torch.linalg.vector_norm(own, order).reshape(1)
+    total = torch.linalg.vector_norm(
+        torch.cat(engine.world.control.all_gather(own, 0, [1] * engine.world.size)), order
+    )
+    if error_if_nonfinite and not math.isfinite(total):
+        raise ShardingError(f"The gradients' norm is {float(total)}, so they cannot be clipped.")
+    is_double = any(each.dtype in (torch.float64, torch.complex128) for each in parameters.values())
+    total = total.to(engine.world.device, torch.float64 if is_double else torch.float32)
+    torch.nn.utils.clip_grads_with_norm_(parameters.values(), max_norm, total)
+    return total  # type: ignore[no-any-return]
+
+
+def data_shard(model: torch.nn.Module) -> tuple[int, int]:
+    """Which part of the batch this rank passes, and of how many: a `DistributedSampler`'s `rank` and
+    `num_replicas`. With whole inputs that is `(0, 1)`."""
+    engine = engine_of(model)
+    return shard_of(engine.mesh, engine.searched.execution.data_axes or (), engine.world.rank)
