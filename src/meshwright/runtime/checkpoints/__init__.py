@@ -1,0 +1,1 @@
+"""Checkpoints that resume under any mesh and strategy."""
