@@ -95,7 +95,7 @@ def verify_plan(
         own = copy_of_call(args, kwargs)
         split = parallelize_in(world, module, own[0], own[1], None, plan, {"train": True})
         engine = engine_of(split)
-        engine.workshop.seeds = False  # to draw the numbers that one device draws
+        engine.seeds = False  # to draw the numbers that one device draws
         own_outputs, own_gradients = run(split, own)
         errors = [relative_error(*each) for each in zip(own_outputs, outputs, floors, strict=True)]
         # A gradient that is zero but for rounding is measured against the others.

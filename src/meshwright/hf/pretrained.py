@@ -114,7 +114,7 @@ def load(
     split(world, planner, searched, sources, STATE, example, SplitPretrainedModel)
     type(model)._meshwright_adapter = lora
     engine = engine_of(model)
-    engine.workshop.compiles = compile
+    engine.compiles = compile
     if batch is None and parsed.memory is None:  # no size was asked for, so none is a surprise
         engine.planned_batch = None
     planner.progress = Progress()  # a later capture must not write into the middle of streamed text

@@ -36,8 +36,7 @@ class Engine:
         self.planner, self.searched, self.world, self.trains = planner, searched, world, planner.options.train
         self.mesh = searched.on(planner.mesh)._renumbered()
         self.groups = world.groups(self.mesh)
-        weights, seeds = functools.partial(named_weights, planner.module), self.trains and world.size > 1
-        self.workshop = Workshop(self.mesh, world.rank, world.device, self.groups, weights, seeds)
+        self.seeds, self.compiles = self.trains and world.size > 1, False
         self.watch = Watch(planner.module, state.unread)
         self.latest: Variant | None = None
         self.is_trusted = False
@@ -136,7 +135,11 @@ class Engine:
             placed = Placed.decode(
                 self.world.share(lambda: self.planner.follow(self.searched, call, part).encode())
             )
-        return Variant(placed if self.workshop.seeds else with_whole_draws(placed), self.world, self.workshop)
+        world, weights = self.world, functools.partial(named_weights, self.planner.module)
+        workshop = Workshop(
+            self.mesh, world.rank, world.device, self.groups, weights, self.seeds, self.compiles
+        )
+        return Variant(placed if self.seeds else with_whole_draws(placed), world, workshop)
 
     def _check_changes(self) -> None:
         self.watch.check_original()

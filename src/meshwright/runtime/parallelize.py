@@ -54,7 +54,7 @@ def parallelize(
     """
     plan = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
     module = parallelize_in(job.current(), model, args, kwargs or {}, mesh, plan, options, weights, init)
-    engine_of(module).workshop.compiles = compile
+    engine_of(module).compiles = compile
     return module
 
 

@@ -17,7 +17,7 @@ from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.sizes import Symbol
 
 
-@dataclass
+@dataclass(frozen=True)
 class Workshop:
     mesh: Mesh
     rank: int
