@@ -1,5 +1,6 @@
 """Detection of every other vendor, plug-ins, broken tools, and the command."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from meshwright.devices import Device, supports_bfloat16, survey, vendor, visible_devices
 from meshwright.errors import DeviceError
 from tests.devices.machine import GPU_UUIDS, MESHWRIGHT, SLICE_UUIDS
+from tests.launch.helpers import alive, eventually
 
 GIB = 1 << 30
 
@@ -217,7 +219,9 @@ def test_a_hung_tool_is_asked_once_and_killed_with_its_children(machine):
     assert len(listing.visible) == 2
     assert listing.warnings[0].startswith("npu-smi info did not answer in 2 s")
     [pid] = map(int, record.read_text().split())
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    with contextlib.suppress(psutil.NoSuchProcess):  # a killed process takes a moment to end
+        child = psutil.Process(pid)
+        eventually(lambda: not alive(child), "the tool's child to end")
 
 
 def test_an_unknown_kind_is_answered_with_the_known_ones():

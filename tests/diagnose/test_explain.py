@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -158,7 +159,10 @@ def test_every_known_failure_is_recognised_behind_a_prefix(failure):
     assert all(failure in [code.failure for code in look_up(name)] for name in failure.names)
 
 
-def test_every_pattern_opens_with_text_to_search_for():
+def test_every_pattern_opens_with_text_to_search_for_and_looks_only_so_far():
+    assert [
+        phrase for phrase in catalogue.phrases() if re.search(r"(?<!\\)\.[*+]", phrase.pattern.pattern)
+    ] == []
     assert [phrase for phrase in catalogue.phrases() if len(phrase.opening) < 3] == []
 
 

@@ -28,7 +28,10 @@ class Failure:
     names: tuple[str, ...] = ()
     """The codes that mean it. A small number has its library before it, as in `hccl 9`."""
     text: tuple[str, ...] = ()
-    """Patterns for a line in lower case. Each starts with plain text, by which lines are picked out."""
+    """Patterns for a line in lower case. Each starts with plain text, by which lines are picked out.
+
+    None may hold `.*`, which takes quadratic time on an endless line.
+    """
     needs: str = ""
     """A pattern that a line must hold too, for `text` to count."""
 

@@ -22,6 +22,7 @@ from meshwright.capture.graph import bytes_of
 from meshwright.errors import LoadError
 from meshwright.runtime.sources import Selection, Source
 from meshwright.runtime.staging import staging
+from meshwright.runtime.streams import mapped_bytes
 
 _BLOCK_BYTES = 1 << 22
 _DEVICE_BLOCK_BYTES = 1 << 24
@@ -60,8 +61,13 @@ class Stored(Source):
             return super().load(selection, device, dtype)
         result = torch.empty(shape, dtype=dtype, device=device)
         block_bytes = _BLOCK_BYTES if device.type == "cpu" else _DEVICE_BLOCK_BYTES
-        with self._reader(selection) as read, staging(device, block_bytes) as stage:
-            stage.fill(result, self.dtype, read)
+        stored_bytes = result.numel() * self.dtype.itemsize
+        with self._reader(selection) as read:
+            if stored_bytes <= block_bytes:  # one block has nothing to overlap with
+                read(block := mapped_bytes(stored_bytes).view(self.dtype).view(shape))
+                return result.copy_(block)
+            with staging(device, block_bytes) as stage:
+                stage.fill(result, self.dtype, read)
         return result
 
     @contextlib.contextmanager
