@@ -45,9 +45,11 @@ class Net(nn.Module):
         return torch.cat([nn.functional.silu(y), y], 1).t().cumsum(0).tanh()
 
 
-def save_plan(path, hardware="ascend-910b3", dtype=torch.float16, hidden=64):
+def save_plan(path, hardware="ascend-910b3", dtype=torch.float16, hidden=64, **options):
     model, x = Net(hidden).to(dtype), torch.ones(8, 24, dtype=dtype)
-    mw.plan(model, (x,), mesh=mw.Mesh(tp=2), hardware=hardware, shard=PINS, search=False).save(path)
+    mw.plan(model, (x,), mesh=mw.Mesh(tp=2), hardware=hardware, shard=PINS, search=False, **options).save(
+        path
+    )
     return path
 
 
@@ -119,6 +121,13 @@ def test_the_mode_and_the_chip_decide_the_formats(plan, kernels):
     assert seen("--format-mode", "private") == ("ND", [2, 2, 16, 16], 0)
     assert seen("--target", "Ascend310P3") == ("FRACTAL_NZ", [2, 2, 16, 16], 24)
     assert seen("--target", "Ascend310P3", "--format-mode", "plain") == ("FRACTAL_NZ", [2, 2, 16, 16], 36)
+
+
+def test_the_plans_mode_counts_over_the_variable(command, tmp_path, monkeypatch):
+    plan = save_plan(tmp_path / "plain.json", "ascend-310p3", format_mode="plain")
+    monkeypatch.setenv("MS_FORMAT_MODE", "0")
+    _, out, err = command("kernels", "list", plan)
+    assert "(plain formats)" in out and "counts over MS_FORMAT_MODE" in err
 
 
 def test_only_weights_that_just_multiply_are_kept_as_nz(monkeypatch):

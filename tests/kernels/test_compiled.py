@@ -11,6 +11,7 @@ from torch import nn
 import meshwright as mw
 from meshwright.checking.threads import run_ranks
 from meshwright.kernels import inductor
+from meshwright.kernels.absence import keeping_absence
 from meshwright.lowering.codegen import generate
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.parallelize import parallelize_in
@@ -37,7 +38,7 @@ class Net(nn.Module):
 
 def on_two_ranks(model, args, plan, work, compiles=True):
     def run(world):
-        split = parallelize_in(world, model, args, {}, None, plan, {}, plan._placed.graph.train)
+        split = parallelize_in(world, model, args, {}, None, plan, {})
         engine_of(split).compiles = compiles
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*uncompiled")
@@ -143,6 +144,41 @@ def test_layers_and_tokens_share_code_that_build_foresees(model_type, ranks, ask
     assert set(asked) == set(many)
 
 
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = (
+            nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8), nn.Dropout(0.2)) for _ in range(4)
+        )
+        self.layers, self.aside = nn.Sequential(*layers), nn.Linear(8, 2)
+
+    def forward(self, x):
+        hidden = self.layers(x.sin() * 2)
+        return {"loss": (hidden - x).square().mean(), "aside": self.aside(hidden).tanh()}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"strategy": name} for name in ("data", "tensor", "fsdp", "pipeline")]
+    + [{"strategy": "data", "microbatches": 2}, {"strategy": "tensor", "recompute": True}],
+    ids=str,
+)
+def test_build_foresees_a_training_step_under_any_plan(options, asked, command):
+    def work(split):
+        torch.manual_seed(0)
+        return mw.forward_backward(split, x), {name: each.grad for name, each in split.named_parameters()}
+
+    model, x = Classifier(), torch.randn(10, 8)
+    plan = mw.plan(model, (x,), mesh=mw.Mesh(tp=2), hardware="h100", train=True, **options)
+    plan.save("plan.json")
+    assert command("kernels", "build", "plan.json", "--target", "cpu").code == 0
+    assert "local." not in command("kernels", "list", "plan.json", "--target", "ascend-910b3").out
+    built, asked[:] = set(asked), []
+    compiled, plain = (on_two_ranks(model, (x,), plan, work, compiles) for compiles in (True, False))
+    torch.testing.assert_close(compiled, plain)
+    assert asked and set(asked) <= built
+
+
 class Awkward(nn.Module):
     """Writes in place, random numbers, sizes from values, and shares that can be empty."""
 
@@ -170,6 +206,22 @@ def test_what_cannot_be_compiled_runs_in_its_place(asked):
     compiled, plain = (on_two_ranks(model, inputs[:1], plan, work, compiles) for compiles in (True, False))
     torch.testing.assert_close(compiled, plain)
     assert asked
+
+
+def test_absent_gradients_stay_absent():
+    class Drop(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: None)
+
+    class Fill(Drop):
+        backward = staticmethod(lambda context, gradient: gradient + 1)
+
+    x = torch.ones(2, requires_grad=True)
+    (y,) = keeping_absence(lambda x: [Fill.apply(x)], [x])
+    Drop.apply(y).sum().backward(retain_graph=True)
+    assert x.grad is None
+    y.sum().backward()
+    assert x.grad.tolist() == [2, 2]
 
 
 def test_a_gradient_flows_through_memory_that_is_written(asked):

@@ -52,7 +52,7 @@ def list_kernels(
     """Show the distinct kernels of all ranks, and the operators that have none. Needs no device."""
     from meshwright.kernels import views
 
-    loaded, chosen, programs, mode = _open(plan, target, format_mode)
+    loaded, chosen, programs, mode = _open(plan, target, format_mode, False)
     inventory = _inventory(programs, chosen, mode)
     if as_json:
         print(json.dumps(_about(chosen, mode) | views.inventory_json(inventory)))
@@ -101,7 +101,7 @@ def build(
             flags = {"-n": workers, "--mesh": mesh, "--strategy": strategy, "--dtype": dtype}
             flags |= {"--revision": revision, "--trust-remote-code": trust_remote_code}
             _refuse(flags, "is for a model: a plan has settled that already")
-            _, chosen, programs, mode = _open(plan, target, format_mode)
+            _, chosen, programs, mode = _open(plan, target, format_mode, True)
         else:
             _refuse({"--format-mode": format_mode}, "is for a plan for Ascend")
             hub = {"revision": revision, "local_files_only": offline}
@@ -158,7 +158,7 @@ def check(
 
 
 def _open(
-    path: str, target: str | None, format_mode: str | None
+    path: str, target: str | None, format_mode: str | None, builds: bool
 ) -> tuple["Plan", "Target", Iterable["RankProgram"], str]:
     from meshwright.devices.ascend.formats import weights_are_nz
     from meshwright.kernels import targets
@@ -173,14 +173,15 @@ def _open(
     profiles = profile_names(plan)
     chosen, positions = targets.choose(asked, profiles)
     # A plan's mode was chosen for its own chip. Under another, that chip's default counts.
-    planned = getattr(plan, "format_mode", None) if targets.serves(chosen, profiles) else None
+    planned = plan.format_mode if targets.serves(chosen, profiles) else None
     if chosen.kind != "ascend":
         _refuse({"--format-mode private": format_mode == "private"}, f"is for Ascend, not {chosen}")
     is_private = chosen.kind == "ascend" and weights_are_nz(chosen.soc, format_mode or planned)
     is_variable_set = chosen.kind == "ascend" and os.environ.get("MS_FORMAT_MODE")
     if is_variable_set and not format_mode and weights_are_nz(chosen.soc) != is_private:
         _say(f"The plan's format mode, {planned}, counts over MS_FORMAT_MODE. --format-mode overrides both.")
-    return plan, chosen, programs_of(plan, positions), "private" if is_private else "plain"
+    programs = programs_of(plan, positions, every_kind=builds and chosen.kind != "ascend")
+    return plan, chosen, programs, "private" if is_private else "plain"
 
 
 def _inventory(programs: Iterable["RankProgram"], target: "Target", mode: str) -> "Inventory":

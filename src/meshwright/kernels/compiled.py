@@ -14,7 +14,9 @@ from typing import Any, TypeAlias
 import torch
 
 from meshwright.kernels import inductor
-from meshwright.kernels.stretches import Form, Stretch, form_of, may_learn, stretches, without_marks
+from meshwright.kernels.absence import keeping_absence
+from meshwright.kernels.flow import may_learn, without_marks
+from meshwright.kernels.stretches import Form, Stretch, form_of, stretches
 from meshwright.lowering.codegen import Program, generate
 from meshwright.lowering.group import Group
 from meshwright.lowering.localize import RankGraph
@@ -142,6 +144,8 @@ def _compiled(
             learns = tuple(each.requires_grad for each in tensors)
         values = tuple([evaluate(atom, sizes) for atom in atoms])
         function = versions.find(values, learns)
+        if function and any(learns):
+            return keeping_absence(functools.partial(function, *values), tensors)
         return function(*values, *tensors) if function else plain().run(inputs, sizes)
 
     return run

@@ -15,6 +15,7 @@ from meshwright.kernels.ascend import operators, products
 from meshwright.kernels.ascend.emitter import NoKernel
 from meshwright.kernels.ascend.weights import nz_weights
 from meshwright.kernels.descriptor import Kernel, Slot, Tensor
+from meshwright.kernels.flow import unnested
 from meshwright.kernels.programs import RankProgram
 from meshwright.kernels.stretches import VIEWS
 from meshwright.kernels.targets import Target
@@ -22,6 +23,8 @@ from meshwright.sharding.op import Complex, Constant, Items, Op, Value, resolve
 from meshwright.sharding.sizes import Expr, Sizes, Symbol, evaluate
 
 T = TypeVar("T")
+
+_COMMUNICATION = ("group.", "local.enter", "local.await_sums")
 
 
 @dataclass
@@ -50,8 +53,8 @@ def take_inventory(programs: Iterable[RankProgram], target: Target, weights_are_
     translated: dict[bytes, list[Kernel] | list[Missing]] = {}
     for program in programs:
         nz = nz_weights(program.graph, program.parameters) if weights_are_nz else set()
-        for op in program.graph.ops:
-            if op.target.startswith("group."):
+        for op in unnested(program.graph.ops):
+            if op.mark or op.target.startswith(_COMMUNICATION):
                 continue
             try:
                 fixed = _at_sizes(op, program.sizes, nz)

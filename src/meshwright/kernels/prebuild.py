@@ -11,9 +11,10 @@ import torch
 from meshwright.errors import DeviceError
 from meshwright.kernels import inductor
 from meshwright.kernels.compiled import reason_of
+from meshwright.kernels.flow import may_learn
 from meshwright.kernels.outcome import Outcome
 from meshwright.kernels.programs import RankProgram
-from meshwright.kernels.stretches import Form, form_of, may_learn, stretches
+from meshwright.kernels.stretches import Form, form_of, stretches
 from meshwright.sharding.sizes import evaluate
 
 USUAL_SIZE = 32

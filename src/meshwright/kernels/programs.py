@@ -5,9 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from meshwright.kernels.stretches import without_marks
+from meshwright.kernels.flow import without_marks
 from meshwright.lowering.localize import RankGraph, localize
+from meshwright.lowering.stages import lower_stages
+from meshwright.planning.microbatches import WHOLE_BATCH, Division, count_for, divide
+from meshwright.planning.placed import Placed, with_whole_draws
 from meshwright.planning.plan import Plan
+from meshwright.planning.stages import pipeline_axis
+from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.sizes import Sizes
 
 
@@ -28,13 +33,43 @@ def profile_names(plan: Plan) -> list[str]:
     return names * plan.mesh.size if len(names) == 1 else names
 
 
-def programs_of(plan: Plan, positions: Iterable[int]) -> Iterator[RankProgram]:
-    """Of the ranks at these positions in the mesh's order."""
-    placed, mesh = plan._placed, plan._costs.mesh
-    graph = placed.graph
+def programs_of(plan: Plan, positions: Iterable[int], every_kind: bool = False) -> Iterator[RankProgram]:
+    """What the ranks at these positions in the mesh's order run in one step.
+
+    A model is trained by calling it or through `forward_backward`, which computes only the loss.
+    `every_kind` gives the programs of both.
+    """
+    mesh, graph = plan._costs.mesh, plan._placed.graph
+    is_seeded = graph.train and mesh.size > 1
+    placed = plan._placed if is_seeded else with_whole_draws(plan._placed)
+    step = placed.only_loss() if graph.train and graph.loss is not None else None
+    division = step and divide(step, mesh)
     parameters = frozenset(value.name for value in graph.parameters)
+    learners = graph.trainable if graph.train else frozenset()
     for rank in (mesh.ranks[position] for position in positions):
-        learners = graph.trainable if graph.train else frozenset()
-        yield RankProgram(
-            rank, without_marks(localize(placed, mesh, rank)), graph.sizes, parameters, learners
-        )
+        parts: list[tuple[RankGraph, Sizes, frozenset[str]]]
+        if step and division and division.body:
+            parts = _in_microbatches(step, division, mesh, rank, is_seeded)
+        else:
+            kinds = [placed, step] if step and every_kind else [placed]
+            parts = [(localize(each, mesh, rank, None, is_seeded), graph.sizes, learners) for each in kinds]
+        for own, sizes, names in parts:
+            yield RankProgram(rank, without_marks(own), sizes, parameters, names)
+
+
+def _in_microbatches(
+    step: Placed, division: Division, mesh: Mesh, rank: int, is_seeded: bool
+) -> list[tuple[RankGraph, Sizes, frozenset[str]]]:
+    graph, batch = step.graph, step.graph.batch
+    stages = lower_stages(step, division, pipeline_axis(step), mesh, rank, is_seeded)
+    rows = graph.sizes[batch.number] if batch else 1
+    count = count_for(division, step, mesh, rows)
+    learners = graph.trainable & graph.weightlike | {
+        link.value.name for link in stages.links if link.has_gradient
+    }
+    parts: list[tuple[RankGraph, Sizes, frozenset[str]]] = [(stages.prelude, graph.sizes, frozenset())]
+    for index in range(count):
+        own = {batch.number: rows // count + (index < rows % count)} if batch else {}
+        sizes = {**graph.sizes, WHOLE_BATCH.number: rows, **own}
+        parts += [(stage, sizes, learners) for stage in stages.own.values()]
+    return parts

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from meshwright.kernels.compiled import substituting
+from meshwright.kernels.flow import without_marks
 from meshwright.kernels.prebuild import USUAL_SIZE
 from meshwright.kernels.programs import RankProgram
-from meshwright.kernels.stretches import without_marks
 from meshwright.lowering.localize import RankGraph
 from meshwright.sharding.op import Value, from_name
 from meshwright.sharding.sizes import Sizes, evaluate

@@ -6,16 +6,15 @@ import dataclasses
 import hashlib
 import itertools
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import torch
 
+from meshwright.kernels.flow import ends_of, ends_reached, is_float, order_matters
 from meshwright.lowering.localize import RankGraph
-from meshwright.sharding.op import Items, Op, Value, resolve
+from meshwright.sharding.op import Items, Op, Value
 from meshwright.sharding.sizes import Expr, Size, Symbol, symbols
 
 _PURE_INTRINSICS = {"local.mean_part"}
@@ -25,7 +24,6 @@ _WHOLE_RESULT = {"int", "floor", "ceil"}
 _WHOLE_FROM_WHOLE = {"add", "mul", "floordiv", "mod", "min", "max", "abs", "same"}
 VIEWS = {"aten.reshape", "aten.permute", "aten.expand", "aten.slice", "aten.select", "aten.split_with_sizes"}
 VIEWS |= {"aten.detach", "aten.alias"}
-_CONTIGUOUS = {"aten.linear", "aten.addmm", "aten.mm", "aten.bmm", "aten.layer_norm", "aten.softmax"}
 _FEWEST_OPS_OF_A_BLOCK = 12
 
 
@@ -65,7 +63,7 @@ class Form:
 
 def stretches(graph: RankGraph, learning: set[str]) -> list[Stretch]:
     """`learning` names the values that may need a gradient. `graph` has no marks."""
-    ends, ordered = _ends_reached(graph, learning), _order_matters(graph)
+    ends, ordered = ends_reached(graph, learning), order_matters(graph)
     runs: list[tuple[bool, list[Op]]] = []
     for is_compiled, run in _runs(graph.ops, ends):
         if runs and not (is_compiled or runs[-1][0]):
@@ -82,36 +80,13 @@ def stretches(graph: RankGraph, learning: set[str]) -> list[Stretch]:
             inputs |= {value.name: value for value in op.inputs if value.name not in made}
             made |= {value.name: value for value in op.results}
         outputs: list[Any] = [value for name, value in made.items() if last_use.get(name, 0) > index]
-        live = {v.name for op in run if _ends_of(op, ends) for v in op.inputs if v.name in learning}
+        live = {v.name for op in run if ends_of(op, ends) for v in op.inputs if v.name in learning}
         cut_off = (inputs.keys() - live) | {value.name for value in outputs if not ends[value.name]}
         outputs += [symbol for op in run for symbol in _symbols_made(op)]
         part = dataclasses.replace(graph, inputs=tuple(inputs.values()), ops=run, outputs=tuple(outputs))
         names = frozenset(inputs)
         found.append(Stretch(part, is_compiled, names & learning, frozenset(cut_off), names & ordered))
     return found
-
-
-def without_marks(graph: RankGraph) -> RankGraph:
-    """In a rank's graph an annotation only gives its tensor another name."""
-    originals: dict[str, Value] = {}
-    ops = []
-    for op in graph.ops:
-        op = op.map_inputs(lambda value: originals.get(value.name, value)) if originals else op
-        if op.mark:
-            originals[op.results[0].name] = op.inputs[0]
-        else:
-            ops.append(op)
-    outputs = tuple(originals.get(out.name, out) if isinstance(out, Value) else out for out in graph.outputs)
-    return dataclasses.replace(graph, ops=ops, outputs=outputs)
-
-
-def may_learn(graph: RankGraph, sources: Collection[str]) -> set[str]:
-    """The values that depend on `sources` through floats, leaving aside what is written in place."""
-    names = set(sources)
-    for op in graph.ops if names else ():
-        if op.kind != "aten.detach" and any(value.name in names for value in op.inputs):
-            names.update(value.name for value in op.results if _is_float(value))
-    return names
 
 
 def form_of(stretch: Stretch) -> tuple[Form, list[Size]]:
@@ -164,17 +139,13 @@ def _is_compilable(op: Op) -> bool:
     # Compiled code wraps a negative index around, and ends the process where torch would raise.
     if any(isinstance(op.args[name], Value | Items) for name in _INDICES & op.args.keys()):
         return False
-    return op.kind.removeprefix("aten.") not in _CHECKS_INTEGERS or _is_float(op.results[0])
+    return op.kind.removeprefix("aten.") not in _CHECKS_INTEGERS or is_float(op.results[0])
 
 
 def _is_whole(size: object) -> bool:
     if isinstance(size, Expr) and size.function not in _WHOLE_RESULT:
         return size.function in _WHOLE_FROM_WHOLE and all(map(_is_whole, size.args))
     return not isinstance(size, float)
-
-
-def _is_float(value: Value) -> bool:
-    return "float" in value.dtype or "complex" in value.dtype
 
 
 def _sizes_in(op: Op) -> Iterator[Symbol | Expr]:
@@ -213,44 +184,6 @@ def _by_block(ops: list[Op]) -> list[list[Op]]:
     return runs
 
 
-def _order_matters(graph: RankGraph) -> set[str]:
-    """Most operators hand their inputs' order on, and dropout draws its numbers in that order."""
-    names: set[str] = set()
-    for op in reversed(graph.ops):
-        is_random = _is_pinned_operator(op) and torch.Tag.nondeterministic_seeded in resolve(op.target).tags
-        if is_random or (op.kind not in _CONTIGUOUS and any(value.name in names for value in op.results)):
-            names.update(value.name for value in op.inputs)
-    return names
-
-
-def _is_pinned_operator(op: Op) -> bool:
-    return op.pinned and op.target.count(".") == 2
-
-
-def _ends_reached(graph: RankGraph, learning: Collection[str]) -> dict[str, int]:
-    """For each value, a bit for each output and each side effect from which a gradient can come to it."""
-    ends: dict[str, int] = defaultdict(int)
-    bits = (1 << index for index in itertools.count())
-    for output in graph.outputs:
-        if isinstance(output, Value) and output.name in learning:
-            ends[output.name] |= next(bits)
-    for op in reversed(graph.ops) if learning else ():
-        writes = _is_pinned_operator(op) and resolve(op.target)._schema.is_mutable
-        is_known = op.target.startswith(("aten.", "group.")) or op.target in _PURE_INTRINSICS
-        has_effects = writes or not op.results or (op.pinned and not is_known)
-        reached = _ends_of(op, ends) | (next(bits) if has_effects else 0)
-        for value in op.inputs:
-            ends[value.name] |= reached if value.name in learning else 0
-    return ends
-
-
-def _ends_of(op: Op, ends: dict[str, int]) -> int:
-    reached = 0
-    for value in op.results:
-        reached |= ends[value.name]
-    return reached
-
-
 def _by_ends(ops: list[Op], ends: dict[str, int]) -> list[list[Op]]:
     """To autograd a compiled stretch is one node, so all of it must serve the same outputs.
 
@@ -259,7 +192,7 @@ def _by_ends(ops: list[Op], ends: dict[str, int]) -> list[list[Op]]:
     runs: list[list[Op]] = [[]]
     current = 0
     for op in ops:
-        reached = _ends_of(op, ends)
+        reached = ends_of(op, ends)
         if current and reached and reached != current:
             runs.append([])
         current = reached or current

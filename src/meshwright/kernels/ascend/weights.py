@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from collections.abc import Collection, MutableMapping
 
@@ -9,7 +10,7 @@ import torch
 
 from meshwright.devices.ascend.formats import NZ_DTYPES
 from meshwright.kernels.ascend.products import FACTORS
-from meshwright.kernels.stretches import without_marks
+from meshwright.kernels.flow import unnested, without_marks
 from meshwright.lowering.localize import RankGraph
 from meshwright.sharding.op import Value
 
@@ -19,7 +20,7 @@ _NZ_ID = 29
 def nz_weights(graph: RankGraph, parameters: Collection[str]) -> set[str]:
     """Matrices that only ever multiply. Any other use would convert them back on each call."""
     factors, others = set[str](), set[str]()
-    for op in without_marks(graph).ops:
+    for op in without_marks(dataclasses.replace(graph, ops=list(unnested(graph.ops)))).ops:
         right = FACTORS.get(op.kind, ("", ""))[1]
         weight = op.args.get(right)
         if isinstance(weight, Value) and weight.ndim == 2 and weight.dtype in NZ_DTYPES:
