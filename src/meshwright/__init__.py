@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from meshwright.sharding.mesh import Mesh
     from meshwright.sharding.rules.custom import register_rule
 
+__version__ = "0.1.0"
+
 _HOMES = {
     "DistOp": "sharding.dist_op",
     "Mesh": "sharding.mesh",
@@ -86,4 +88,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

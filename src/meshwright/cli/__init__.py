@@ -1,7 +1,10 @@
 """The `meshwright` command. Each subcommand imports what it needs when it runs, so `--help` is instant."""
 
+import re
 import sys
+from typing import Annotated, Any
 
+from meshwright import __version__
 from meshwright.errors import MeshwrightError
 
 
@@ -9,6 +12,16 @@ def _launch(arguments: list[str]) -> None:
     from meshwright.cli.launch import launch
 
     sys.exit(launch(arguments))
+
+
+def _launch_flags(beginning: str) -> list[Any]:
+    """For completion, since Typer does not know the flags of a command that argparse parses."""
+    from typer._click.shell_completion import CompletionItem
+
+    from meshwright.cli.launch import _parser
+
+    flags = set(re.findall(r"(?:^  |, )(--[a-z-]+)", _parser().format_help(), re.MULTILINE))
+    return [CompletionItem(flag) for flag in sorted(flags) if flag.startswith(beginning)]
 
 
 def _typer_commands() -> None:
@@ -32,11 +45,24 @@ def _typer_commands() -> None:
     app.command(context_settings={"ignore_unknown_options": True})(explain)
     app.add_typer(kernels, name="kernels")
 
+    def print_version(asked: bool) -> None:
+        if asked:
+            print(f"meshwright {__version__}")
+            raise typer.Exit
+
     @app.callback()
-    def root() -> None:
+    def root(
+        version: Annotated[
+            bool, typer.Option("--version", callback=print_version, is_eager=True, help="Show the version.")
+        ] = False,
+    ) -> None:
         """Run an unmodified PyTorch model across any number of devices of any vendor."""
 
-    @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+    class Launch(typer.core.TyperCommand):
+        def shell_complete(self, ctx: object, incomplete: str) -> list[Any]:
+            return _launch_flags(incomplete) if incomplete.startswith("-") else []
+
+    @app.command(cls=Launch, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
     def launch(context: typer.Context) -> None:
         """Start any script, one worker for each device, and name the cause if it fails."""
         _launch(context.args)
