@@ -1,9 +1,11 @@
 """Holds a plan's estimates against real runs: peak memory, and the order of candidate plans by time.
 
-meshwright launch -n 2 --device cpu benchmarks/estimates.py
+meshwright launch -n 2 --device cpu benchmarks/estimates.py [inference|training]
 """
 
+import itertools
 import statistics
+import sys
 import time
 
 import torch
@@ -13,60 +15,93 @@ from torch.profiler import ProfilerActivity, profile
 
 import meshwright as mw
 
-ROUNDS = 7
+ROUNDS = 5
 SIZES = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 4}
 CANDIDATES = {
     "replicated": {"search": False},
     **{name: {"strategy": name} for name in ("tensor", "data", "fsdp")},
 }
+TRAINING_CANDIDATES = {
+    **{name: {"strategy": name} for name in ("tensor", "data", "fsdp", "pipeline")},
+    "recompute": {"strategy": "data", "recompute": True},
+}
 
 
 def models():
     llama = transformers.LlamaConfig(**SIZES, vocab_size=8000, use_cache=False)
-    yield "Llama, 2 x 4", transformers.LlamaForCausalLM(llama), torch.randint(8000, (2, 4))
+    yield "Llama, 2 x 4", transformers.LlamaForCausalLM(llama), {"input_ids": torch.randint(8000, (2, 4))}
     bert = transformers.BertConfig(**SIZES, vocab_size=8000)
-    yield "BERT, 8 x 128", transformers.BertModel(bert), torch.randint(8000, (8, 128))
+    yield "BERT, 8 x 128", transformers.BertModel(bert), {"input_ids": torch.randint(8000, (8, 128))}
     vit = transformers.ViTConfig(**SIZES, image_size=128)
-    yield "ViT, 4 images", transformers.ViTModel(vit), torch.randn(4, 3, 128, 128)
+    yield "ViT, 4 images", transformers.ViTModel(vit), {"pixel_values": torch.randn(4, 3, 128, 128)}
 
 
-def peak_bytes(split, x):
-    """The weights and the input, and the most that torch's allocator holds beyond them during a call."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-        split(x)
-    events = [each for each in run.profiler.kineto_results.events() if each.name() == "[memory]"]
-    held = most = 0
-    for event in sorted(events, key=lambda each: each.start_ns()):
-        held += event.nbytes()
-        most = max(most, held)
-    return most + sum(each.nbytes for each in (x, *split.parameters(), *split.buffers()))
+def models_with_losses():
+    ids = torch.randint(8000, (8, 64))
+    llama = transformers.LlamaConfig(**SIZES, vocab_size=8000, use_cache=False)
+    yield "Llama, 8 x 64", transformers.LlamaForCausalLM(llama), {"input_ids": ids, "labels": ids}
+    bert = transformers.BertConfig(**SIZES, vocab_size=8000)
+    yield "BERT, 8 x 64", transformers.BertForMaskedLM(bert), {"input_ids": ids, "labels": ids}
+    vit = transformers.ViTConfig(
+        **SIZES, image_size=128, num_labels=9, problem_type="single_label_classification"
+    )
+    images = {"pixel_values": torch.randn(8, 3, 128, 128), "labels": torch.arange(8)}
+    yield "ViT, 8 images", transformers.ViTForImageClassification(vit), images
 
 
-def seconds(split, x):
-    dist.barrier()
-    start = time.perf_counter()
-    split(x)
-    return time.perf_counter() - start
+class Run:
+    def __init__(self, model, inputs, plan, trains):
+        self.inputs, self.split = inputs, mw.parallelize(model, (), inputs, plan=plan)
+        self.optimizer = torch.optim.AdamW(self.split.parameters()) if trains else None
+
+    def step(self, passes=1):
+        if self.optimizer is None:
+            self.split(**self.inputs)
+            return
+        for _ in range(passes):
+            mw.forward_backward(self.split, **self.inputs)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def seconds(self):
+        dist.barrier()
+        start = time.perf_counter()
+        self.step()
+        return time.perf_counter() - start
+
+    def peak_bytes(self, passes):
+        """What stays between steps, and the most that torch's allocator holds beyond that during one."""
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+            self.step(passes)
+        events = [each for each in run.profiler.kineto_results.events() if each.name() == "[memory]"]
+        changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
+        states = self.optimizer.state.values() if self.optimizer else ()
+        held = [*self.inputs.values(), *self.split.parameters(), *self.split.buffers()]
+        held += [tensor for state in states for tensor in state.values()]
+        return max(itertools.accumulate(changes)) + sum(each.nbytes for each in held)
 
 
-def main():
+def compare(title, model, inputs, candidates, trains):
     mesh = mw.init()
-    torch.manual_seed(0)
-    for title, model, x in models():
-        plans = {
-            name: mw.plan(model.eval(), (x,), mesh=mesh, **options) for name, options in CANDIDATES.items()
-        }
-        splits = {name: mw.parallelize(model, (x,), plan=plan) for name, plan in plans.items()}
-        rounds = [[seconds(split, x) for split in splits.values()] for _ in range(ROUNDS + 1)]
-        for (name, plan), times in zip(plans.items(), zip(*rounds[1:])):
-            peak, measured = peak_bytes(splits[name], x), statistics.median(times)
-            if mw.rank() == 0:
-                print(
-                    f"{title:14} {name:10} peak {peak / 2**20:6.1f} MiB, estimate "
-                    f"{plan.peak_bytes[0] / peak - 1:+6.1%}; step {measured * 1e3:6.1f} ms, estimate "
-                    f"{plan.step_seconds * 1e3:6.1f} ms"
-                )
+    plans = {
+        name: mw.plan(model, (), inputs, mesh=mesh, train=trains, **each) for name, each in candidates.items()
+    }
+    runs = {name: Run(model, inputs, plan, trains) for name, plan in plans.items()}
+    rounds = [[run.seconds() for run in runs.values()] for _ in range(ROUNDS + 1)]
+    for (name, plan), times in zip(plans.items(), zip(*rounds[1:])):
+        peaks = [runs[name].peak_bytes(passes) for passes in ((1, 2) if trains else (1,))]
+        errors = ", accumulating ".join(f"{plan.peak_bytes[0] / peak - 1:+6.1%}" for peak in peaks)
+        if mw.rank() == 0:
+            print(
+                f"{title:14} {name:10} peak {peaks[0] / 2**20:6.1f} MiB, estimate {errors}; step "
+                f"{statistics.median(times) * 1e3:6.1f} ms, estimate {plan.step_seconds * 1e3:6.1f} ms",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
-    main()
+    torch.manual_seed(0)
+    for title, model, inputs in models() if "training" not in sys.argv else ():
+        compare(title, model.eval(), inputs, CANDIDATES, trains=False)
+    for title, model, inputs in models_with_losses() if "inference" not in sys.argv else ():
+        compare(title, model.train(), inputs, TRAINING_CANDIDATES, trains=True)

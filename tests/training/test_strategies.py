@@ -35,7 +35,7 @@ def test_each_strategy_on_each_number_of_ranks(strategy, ranks):
 
 @pytest.mark.parametrize(("name", "way"), zip(zoo.NAMES, EVERY_WAY[2:]))
 def test_each_architecture(name, way):
-    """`benchmarks/breadth.py` runs every architecture in every way."""
+    """`make test-training` runs every architecture in every way."""
     check(name, way[1], strategy=way[0])
 
 
