@@ -54,12 +54,11 @@ class Run:
         self.inputs, self.split = inputs, mw.parallelize(model, (), inputs, plan=plan)
         self.optimizer = torch.optim.AdamW(self.split.parameters()) if trains else None
 
-    def step(self, passes=1):
+    def step(self):
         if self.optimizer is None:
             self.split(**self.inputs)
             return
-        for _ in range(passes):
-            mw.forward_backward(self.split, **self.inputs)
+        mw.forward_backward(self.split, **self.inputs)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -69,10 +68,10 @@ class Run:
         self.step()
         return time.perf_counter() - start
 
-    def peak_bytes(self, passes):
+    def peak_bytes(self):
         """What stays between steps, and the most that torch's allocator holds beyond that during one."""
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-            self.step(passes)
+            self.step()
         events = [each for each in run.profiler.kineto_results.events() if each.name() == "[memory]"]
         changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
         states = self.optimizer.state.values() if self.optimizer else ()
@@ -89,12 +88,12 @@ def compare(title, model, inputs, candidates, trains):
     runs = {name: Run(model, inputs, plan, trains) for name, plan in plans.items()}
     rounds = [[run.seconds() for run in runs.values()] for _ in range(ROUNDS + 1)]
     for (name, plan), times in zip(plans.items(), zip(*rounds[1:])):
-        peaks = [runs[name].peak_bytes(passes) for passes in ((1, 2) if trains else (1,))]
-        errors = ", accumulating ".join(f"{plan.peak_bytes[0] / peak - 1:+6.1%}" for peak in peaks)
+        peak = runs[name].peak_bytes()
         if mw.rank() == 0:
             print(
-                f"{title:14} {name:10} peak {peaks[0] / 2**20:6.1f} MiB, estimate {errors}; step "
-                f"{statistics.median(times) * 1e3:6.1f} ms, estimate {plan.step_seconds * 1e3:6.1f} ms",
+                f"{title:14} {name:10} peak {peak / 2**20:6.1f} MiB, estimate "
+                f"{plan.peak_bytes[0] / peak - 1:+6.1%}; step {statistics.median(times) * 1e3:6.1f} ms, "
+                f"estimate {plan.step_seconds * 1e3:6.1f} ms",
                 flush=True,
             )
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from meshwright.lowering import entering, intrinsics, randomness, saving
+from meshwright.lowering import entering, growing, intrinsics, randomness, saving
 from meshwright.lowering.gradients import nothing
 from meshwright.lowering.group import Group
 from meshwright.lowering.rank_graph import RankGraph
@@ -28,7 +28,8 @@ _BINDINGS: dict[str, Callable[..., Any]] = {
     for home, names in (
         (torch, "add.Tensor sub.Tensor mul.Tensor div.Tensor neg.default pow.Tensor_Scalar rsqrt.default"),
         (torch, "mean.dim cat.default reshape.default permute.default split_with_sizes.default tanh.default"),
-        (torch, "addmm.default matmul.default layer_norm.default"),
+        (torch, "addmm.default matmul.default layer_norm.default rms_norm.default"),
+        (torch, "roll.default addcmul.default"),
         (F, "linear.default gelu.default scaled_dot_product_attention.default"),
     )
     for name in names.split()
@@ -38,6 +39,7 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
     "local.mean_part": intrinsics.mean_part,
     "local.cross_entropy": intrinsics.cross_entropy,
     "local.nothing": nothing,
+    "local.append": growing.append,
     "local.await_sums": entering.await_sums,
 }
 _SEVERAL_RESULTS: dict[str, Callable[..., Any]] = {

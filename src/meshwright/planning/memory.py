@@ -69,6 +69,10 @@ def usage(placed: Placed, costs: Costs) -> Usage:
     alive = sizes * ((firsts[:, None] <= moments) & (moments <= lasts[:, None]))
     kinds = np.array([span.part for span in spans])
     parts = {part: alive[kinds == part].sum(axis=0) for part in PARTS}
+    # Activations borrow the room of the gradients that do not exist yet, and count only beyond it.
+    for part in ("activations", "communication"):
+        borrowed = np.minimum(sizes[kinds == "gradients"].sum(axis=0) - parts["gradients"], parts[part])
+        parts[part], parts["gradients"] = parts[part] - borrowed, parts["gradients"] + borrowed
     held: list[dict[str, float]] = [defaultdict(float) for _ in range(ranks)]
     for index, rank in zip(*np.nonzero(alive)):
         if name := spans[index].name:
@@ -128,10 +132,10 @@ class _Timeline:
             self._hold("activations" if value in graph.inputs else "weights", value, 0, end)
         learners = [value for value in graph.parameters if value.name in graph.trainable]
         for value in learners:
-            # Gradients that are accumulated stay through the next step, and a new one is added to each.
-            self._hold("gradients", value, 0, end)
             moment = self._back(self._uses.get(value.name, 0))
-            self._hold("activations", value, moment, moment)
+            if self._overlap.microbatches > 1:  # a new gradient is added to the one that stays
+                self._hold("activations", value, moment, moment)
+            self._hold("gradients", value, 0 if self._overlap.microbatches > 1 else moment, end)
             self._hold("optimizer state", value, 0, end, _ADAM_MOMENTS)
         if learners:
             sizes = [self._costs.bytes_by_rank(each, self._placed.sources[each.name]) for each in learners]

@@ -64,6 +64,7 @@ class Job(World):
         self._found = _own_device()
         vendor = devices.vendor(self._found.kind)
         self.device = _select(self._found, vendor)
+        vendor.in_worker()
         if not dist.is_initialized():
             _start_process_group(vendor.collectives)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()

@@ -19,7 +19,7 @@ from meshwright.planning.options import Options
 from meshwright.planning.placed import Placed
 from meshwright.planning.plan import Plan, as_module
 from meshwright.planning.planner import Planner
-from meshwright.runtime import filling, job, pitfalls
+from meshwright.runtime import filling, job, pitfalls, staging
 from meshwright.runtime.copying import copy_sharing
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.exporting import SavesPretrained
@@ -153,7 +153,8 @@ def split(
 
     def load() -> dict[str, torch.Tensor]:
         shards = {name: tensor.to(world.device) for name, tensor in current.items() if name not in sources}
-        with planner.progress.stage("Loading this rank's weights", sum(sizes.values())) as advance:
+        stage = planner.progress.stage("Loading this rank's weights", sum(sizes.values()))
+        with stage as advance, staging.kept_open():
             for name, source in sources.items():
                 shards[name] = source.load(parts[name], world.device, current[name].dtype)
                 if is_absent(searched.sources.get(name, ()), mesh.coordinates(world.rank)):

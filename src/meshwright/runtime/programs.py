@@ -9,8 +9,10 @@ import torch
 
 from meshwright.capture.graph import Graph
 from meshwright.lowering.codegen import Program, generate
+from meshwright.lowering.fuse import fused
 from meshwright.lowering.gradients import DifferentiableGroup
 from meshwright.lowering.group import Group
+from meshwright.lowering.growing import growing
 from meshwright.lowering.randomness import SEED
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.mesh import Mesh
@@ -43,4 +45,11 @@ class Workshop:
         make = generate
         if self.compiles:
             from meshwright.kernels.compiled import compile_program as make
+        elif self.device.type in (
+            "cpu",
+            "cuda",
+        ):  # elsewhere, kernels are built ahead for the plan's own operators
+            own = fused(own)
+        if not (graph.train or graph.written or self.compiles):
+            own = growing(own, graph.kept)
         return make(own, symbols, {**weights, **constants}, groups, self.device)

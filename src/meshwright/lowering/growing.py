@@ -1,0 +1,64 @@
+"""State that grows at its end, such as a KV cache, gets spare room, so a step copies only what is new."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from meshwright.lowering.rank_graph import RankGraph
+from meshwright.sharding.op import Op, Value
+
+_FEWEST_BYTES = 1 << 16
+"""Below this, one `cat` is quicker than the three calls that appending takes."""
+_ROOM = "_meshwright_room"
+
+
+def growing(graph: RankGraph, kept: Collection[int]) -> RankGraph:
+    """`kept` says which outputs are state."""
+    state = {
+        output.name
+        for index, output in enumerate(graph.outputs)
+        if index in kept and isinstance(output, Value)
+    }
+
+    def rewritten(op: Op) -> Op:
+        is_pair = op.kind == "aten.cat" and len(op.inputs) == 2 and not (op.pinned or op.needs)
+        if not (is_pair and op.inputs[0] in graph.inputs and op.results[0].name in state):
+            return op
+        if len({(value.dtype, value.ndim) for value in op.tensors}) > 1:
+            return op
+        return op.replace(
+            target="local.append", args={"old": op.inputs[0], "new": op.inputs[1], "dim": op.get("dim", 0)}
+        )
+
+    return RankGraph(graph.inputs, [rewritten(op) for op in graph.ops], graph.outputs)
+
+
+@dataclass
+class _Room:
+    memory: torch.Tensor
+    used: int
+
+
+def append(old: torch.Tensor, new: torch.Tensor, dim: int) -> torch.Tensor:
+    """`cat((old, new), dim)`. Only the latest result grows in place, so earlier ones stay usable."""
+    if old.nbytes < _FEWEST_BYTES:
+        return torch.cat((old, new), dim)
+    start, room = old.shape[dim], getattr(old, _ROOM, None)
+    end = start + new.shape[dim]
+    if (
+        room is None
+        or room.used != start
+        or room.memory.shape[dim] < end
+        or room.memory.data_ptr() != old.data_ptr()
+    ):
+        shape = list(old.shape)
+        shape[dim] = end + max(16, end // 16)
+        room = _Room(old.new_empty(shape), start)
+        room.memory.narrow(dim, 0, start).copy_(old)
+    room.memory.narrow(dim, start, end - start).copy_(new)
+    room.used, result = end, room.memory.narrow(dim, 0, end)
+    setattr(result, _ROOM, room)
+    return result
