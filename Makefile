@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench setup
+.PHONY: demo test test-training lint bench setup
 
 demo: setup
 	$(BIN)/meshwright generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?" -n 2
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-training: setup
+	$(BIN)/python -m pytest -q -n 2 tests/training/check_every_way.py
 
 lint: setup
 	$(BIN)/ruff check .
@@ -18,11 +21,22 @@ lint: setup
 
 bench: setup
 	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/decode.py HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python benchmarks/decode.py openai-community/gpt2
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/training.py HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python benchmarks/training.py openai-community/gpt2
+	$(BIN)/python benchmarks/one_rank.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/finetune.py
 	$(BIN)/meshwright launch -n 2 --device cpu benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/first_token.py
 	$(BIN)/python benchmarks/launch.py
 	$(BIN)/python benchmarks/plan.py
 	$(BIN)/meshwright launch -n 2 --device cpu benchmarks/estimates.py
+	$(BIN)/python benchmarks/first_step.py
+	$(BIN)/python benchmarks/loading.py
+	$(BIN)/python benchmarks/explain.py
 
 setup: $(VENV)/.installed
 

@@ -17,25 +17,19 @@ from transformers.distributed import DistributedConfig
 import meshwright as mw
 
 OURS, ONE_PROCESS, THEIR_TP = "Meshwright", "one process, 2 threads", "transformers' tensor parallelism"
-RACE = LlamaConfig(
-    hidden_size=1024,
-    intermediate_size=2816,
-    num_hidden_layers=8,
-    num_attention_heads=16,
-    num_key_value_heads=4,
-    vocab_size=32_000,
-)
+RACE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "vocab_size": 32_000}
+RACE |= {"num_attention_heads": 16, "num_key_value_heads": 4}
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
 @contextlib.contextmanager
-def race_model():
+def race_model(**changes):
     """The folder of a Llama with random weights, which every peer can run."""
     with tempfile.TemporaryDirectory(prefix="race-") as folder:
         torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(RACE).save_pretrained(folder)
+        AutoModelForCausalLM.from_config(LlamaConfig(**RACE | changes)).save_pretrained(folder)
         yield folder
 
 

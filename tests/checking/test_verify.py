@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from meshwright.sharding.rules.custom import USERS_RULES
@@ -102,10 +103,36 @@ def scaled_without_gradient(hidden):
     return hidden / scale + hidden.detach().sin()
 
 
-def test_where_gradients_stop_is_kept_and_a_custom_backward_is_refused():
-    assert mw.verify(Net(scaled_without_gradient), **CALL, strategy="tensor").ok
-    with pytest.raises(mw.MeshwrightError, match="cannot keep the backward"):
-        mw.verify(Net(Reversed.apply), **CALL)
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(x, factor, dtype=torch.float32):
+        return x.to(dtype), None, x.sum(1) * factor
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        context.factor = inputs[1]
+
+    @staticmethod
+    def backward(context, gradient, _, row):
+        return (gradient / gradient.norm() + row[:, None]) * context.factor, None, None
+
+
+def scaled(hidden):
+    same, _, rows = Scaled.apply(hidden, 3)
+    with torch.no_grad():
+        constant = Reversed.apply(hidden)
+    return same * rows[:, None] + constant
+
+
+@pytest.mark.parametrize("middle", [scaled_without_gradient, Reversed.apply, scaled])
+@pytest.mark.parametrize("strategy", ["tensor", "data"])
+def test_where_gradients_stop_and_a_custom_backward_are_kept(middle, strategy):
+    assert mw.verify(Net(middle), **CALL, strategy=strategy).ok
+
+
+def test_a_custom_backward_that_cannot_be_called_again_is_refused():
+    with pytest.raises(mw.MeshwrightError, match="cannot keep the backward of CheckpointFunction"):
+        mw.plan(Net(lambda x: checkpoint(torch.tanh, x, use_reentrant=True)), **CALL, train=True)
 
 
 @pytest.mark.parametrize(
@@ -150,3 +177,12 @@ def test_whisper():
         transformers.WhisperModel(config).eval(), (), call, mesh=mw.Mesh(tp=3), strategy="tensor"
     )
     assert verdict.ok, str(verdict)
+
+
+def test_an_output_that_is_zero_but_for_rounding_is_no_difference():
+    def model(x, w):
+        product = x @ w
+        return product, (product - product.mean(0)).sum(0)
+
+    call = (torch.randn(6, 40), torch.randn(40, 3))
+    assert mw.verify(model, call, mesh=CALL["mesh"], shard={"w": ("tp", None)}, search=False).ok

@@ -146,3 +146,39 @@ def test_a_larger_batch_than_planned_warns():
     model = nn.Linear(4, 4)
     with pytest.warns(UserWarning, match="A batch of 9 is larger than the 2"):
         on_ranks(2, model, (torch.ones(2, 4),), lambda split: split(torch.ones(9, 4)))
+
+
+def test_a_pair_of_a2s_has_one_link_of_the_seven():
+    def seconds(ranks):
+        plan = mw.plan(
+            mlp(),
+            (torch.empty(4096, 1024),),
+            mesh=mw.Mesh(tp=ranks),
+            hardware="ascend-910b3",
+            strategy="tensor",
+        )
+        return plan.summary().communication_seconds
+
+    assert seconds(2) > 2 * seconds(8)
+
+
+def test_a_batch_of_one_cannot_be_split_and_the_plan_says_so():
+    plan = mw.plan(mlp(4), (torch.empty(1, 4),), mesh=mw.Mesh(dp=2), strategy="data")
+    assert "'dp' has no batch to split" in plan.summary().notes[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [
+        ({"hardware": "ascend-310p3"}, [64, 48, 48]),
+        ({"hardware": "ascend-910b3"}, [54, 53, 53]),
+        ({"hardware": "ascend-310p3", "format_mode": "plain"}, [54, 53, 53]),
+        ({"hardware": "ascend-910b3", "format_mode": "private"}, [64, 48, 48]),
+    ],
+)
+def test_nz_weights_are_cut_between_blocks_and_their_padding_counts(options, rows):
+    model, x = nn.Linear(24, 160, bias=False).half(), torch.empty(2, 24).half()
+    plan = mw.plan(model, (x,), mesh=mw.Mesh(tp=3), shard={"weight": ("tp", None)}, **options)
+    assert [runs[0][1] for runs in plan.summary().weights[0].splits[0].runs] == rows
+    assert plan.param_bytes == [2 * each * (32 if plan.format_mode == "private" else 24) for each in rows]
+    torch.testing.assert_close(mw.simulate(plan, model, (x.fill_(1),)), model(x))

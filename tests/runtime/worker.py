@@ -1,7 +1,9 @@
 """Runs on each rank of a real job, and fails if anything differs from one process."""
 
+import contextlib
 import os
 import sys
+from unittest import mock
 
 import psutil
 import torch
@@ -11,6 +13,7 @@ from torch.testing import assert_close
 
 import meshwright as mw
 from meshwright.runtime import job
+from meshwright.runtime.backend_group import BackendGroup
 
 
 def check_collectives(group):
@@ -39,6 +42,22 @@ def check_collectives(group):
             break
 
 
+@contextlib.contextmanager
+def strict_collectives(dtypes):
+    all_reduce, all_to_all = dist.all_reduce, dist.all_to_all_single
+
+    def checked_sum(tensor, **options):
+        assert tensor.dtype in dtypes
+        return all_reduce(tensor, **options)
+
+    def checked_swap(received, sent, coming, sending, *args, **options):
+        assert (coming, sending, received.shape) == (None, None, sent.shape)
+        return all_to_all(received, sent, coming, sending, *args, **options)
+
+    with mock.patch.multiple(dist, all_reduce=checked_sum, all_to_all_single=checked_swap):
+        yield
+
+
 def check_model(mesh):
     def build(seed):
         torch.manual_seed(seed)
@@ -57,6 +76,9 @@ def main():
     if sys.argv[1:] == ["leave"] and mw.rank() == 1:
         os._exit(0)
     check_collectives(group)
+    if isinstance(group, BackendGroup):  # as HCCL is used: these sums only, and equal parts only
+        with strict_collectives({torch.float32}):
+            check_collectives(BackendGroup(dist.group.WORLD, mesh.ranks, {"float32"}))
     check_model(mesh)
     if mesh.size == 4:
         check_model(mw.Mesh.of([[3, 1], [0, 2]], ("a", "b")))

@@ -31,10 +31,3 @@ def location(module_paths: Mapping[int, str]) -> tuple[str, str]:
         if line and module is not None:
             break
     return module or "", line
-
-
-def in_autograd_function() -> bool:
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return any(
-        code.co_name == "apply" and code.co_filename == torch.autograd.function.__file__ for code in codes
-    )

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from meshwright.capture.fakes import CPU, Fakes
-from meshwright.capture.frames import in_autograd_function, location
+from meshwright.capture.frames import location
 from meshwright.capture.graph import Literal
 from meshwright.capture.operators import (
     as_list,
@@ -113,6 +113,22 @@ class Recorder(TorchDispatchMode):
         """An alias that carries an annotation. With `in_place`, `tensor` stands for it from now on."""
         return self._alias(aten.alias.default, tensor, in_place, mark)
 
+    def opaque(self, operator: Any, args: dict[str, Any], results: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Records a call whose results are known to be like these."""
+        fakes, sources = (
+            [self.fakes.like(each) for each in results],
+            [self.tensor(each).sources for each in results],
+        )
+        outputs = [
+            self._remember(fake, self._new_name(operator), None, own) for fake, own in zip(fakes, sources)
+        ]
+        for output in outputs:
+            output.learns = output.dtype.is_floating_point and any(each.learns for each in args["tensors"])
+        self.calls.append(
+            Call(operator, args, outputs, *self._location(), chunk=self.chunk, owners=self.owners)
+        )
+        return fakes
+
     def knows(self, item: object) -> bool:
         """Whether `item` is a tensor that the graph uses or makes."""
         return id(item) in self._tensors or id(item) in self._fakes_of_real
@@ -196,16 +212,11 @@ class Recorder(TorchDispatchMode):
         if any(call.outputs) or not schema.returns:
             self.calls.append(call)
         if self.train and not torch.is_grad_enabled():
-            self._cut_gradients(as_list(result), call.line)
+            self.cut_gradients(as_list(result))
         return result
 
-    def _cut_gradients(self, results: list[Any], line: str) -> None:
-        """For work under `no_grad`. A custom autograd function's forward also runs there."""
-        if in_autograd_function():
-            raise CaptureError(
-                f"{line}: a graph cannot keep the backward of a torch.autograd.Function. Define the operator "
-                "with torch.library.custom_op and register_autograd."
-            )
+    def cut_gradients(self, results: list[Any]) -> None:
+        """For work under `no_grad`."""
         for result in results:
             if isinstance(result, torch.Tensor) and result.is_floating_point():
                 self._alias(aten.detach.default, result, in_place=True)

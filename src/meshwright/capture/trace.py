@@ -15,6 +15,7 @@ import torch
 from meshwright.capture.assemble import Recording, assemble
 from meshwright.capture.call import Arguments
 from meshwright.capture.fakes import CPU
+from meshwright.capture.functions import keeping_backwards
 from meshwright.capture.graph import Graph
 from meshwright.capture.pins import named_arguments, pin
 from meshwright.capture.recorder import Recorder
@@ -149,6 +150,7 @@ def _trace(
             explained(),
             watching_unrecorded_work(recorder),
             _like_eager(arguments),
+            keeping_backwards(),
             cumulative_averages(module, recorder.note_batch_norm),
             recorder.fakes.mode,
             recorder,

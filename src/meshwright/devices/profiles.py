@@ -43,7 +43,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 _GIB, _TIB = 2**30, 2**40
-_HCCL_GROUP_BYTES = 400 * 2**20
+HCCL_GROUP_BYTES = 400 * 2**20
 """Each communicator takes twice HCCL_BUFFSIZE, whose default is 200 MB (HCCL's user guide)."""
 
 
@@ -74,7 +74,7 @@ def _from_peaks(
         devices_per_host=devices_per_host,
         collective_seconds=10e-6,
         operator_seconds=5e-6,
-        bytes_per_group=_HCCL_GROUP_BYTES if name.startswith("ascend") else 0,
+        bytes_per_group=HCCL_GROUP_BYTES if name.startswith("ascend") else 0,
         peer_bytes_per_second=peer_gb and 0.7 * peer_gb * 1e9,
     )
 

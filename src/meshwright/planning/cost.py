@@ -205,5 +205,7 @@ def gradient_sums(steps: Sequence[Step], layout: Layout, axes: Sequence[int]) ->
 def blocked_weights(graph: Graph, nz_weights: bool) -> frozenset[str]:
     """The matrices that are kept in Ascend's FRACTAL_NZ."""
     factors = {v.name for op in graph.ops if nz_weights and op.kind in _PRODUCTS for v in op.inputs}
+    for op in reversed(graph.ops):
+        factors.update([op.inputs[0].name] if op.mark and op.results[0].name in factors else ())
     matrices = (value for value in graph.parameters if value.ndim == 2 and value.dtype in NZ_DTYPES)
     return frozenset(value.name for value in matrices if value.name in factors)

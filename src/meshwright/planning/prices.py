@@ -14,6 +14,9 @@ from meshwright.sharding.route import Step
 from meshwright.sharding.rule import Strategy
 from meshwright.sharding.sizes import Symbol, symbols
 
+_PADDING = 16
+"""Padding counts for more than the time to read it, so that cuts between blocks win over more even ones."""
+
 
 class Prices(Protocol):
     def of_choice(self, node: Node, choice: Choice) -> float: ...
@@ -77,7 +80,9 @@ class Microseconds:
             seconds += self._penalty * len(self._batch - split_axes) * (node.rule.multiply_adds != 0)
         elif node.is_parameter:
             seconds = self._costs.update_seconds(node.tensors[0], choice[0]) * node.learns
-            seconds += self._costs.padding_seconds(node.tensors[0], choice[0]) if node.is_blocked else 0
+            seconds += (
+                _PADDING * self._costs.padding_seconds(node.tensors[0], choice[0]) if node.is_blocked else 0
+            )
             is_matrix = sum(size != 1 for size in node.tensors[0].shape) > 1
             seconds += self._penalty * len(self._stored - split_axes) * is_matrix
         return seconds * 1e6

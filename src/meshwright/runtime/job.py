@@ -65,6 +65,8 @@ class Job(World):
         vendor = devices.vendor(self._found.kind)
         self.device = _select(self._found, vendor)
         vendor.in_worker()
+        if self._found.kind == "ascend":
+            self.chip = f"Ascend{self._found.name.removeprefix('Ascend').strip()}"
         if not dist.is_initialized():
             _start_process_group(vendor.collectives)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()

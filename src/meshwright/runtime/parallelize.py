@@ -7,12 +7,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import torch
 
 from meshwright.capture.call import Arguments, State
 from meshwright.capture.trace import module_kinds, require_shapes
-from meshwright.devices.profiles import Profile
+from meshwright.devices.ascend.formats import weights_are_nz
+from meshwright.devices.profiles import HCCL_GROUP_BYTES, Profile
 from meshwright.errors import LoadError, PlanError, ShardingError
+from meshwright.lowering.localize import localize
 from meshwright.planning.cost import ACCELERATOR, CPU_CORE
 from meshwright.planning.measure import this_machine
 from meshwright.planning.options import Options
@@ -114,6 +117,8 @@ def parse_options(world: World, mesh: Mesh | None, options: Mapping[str, Any]) -
     parsed = Options.parse(mesh, **options)
     if sorted(mesh.ranks) != list(range(world.size)):
         raise _other_job(mesh, world.size)
+    if world.chip and not parsed.hardware:
+        parsed = replace(parsed, nz_weights=weights_are_nz(world.chip, options.get("format_mode")))
     return mesh, parsed
 
 
@@ -122,8 +127,9 @@ def planner_for(
 ) -> Planner:
     shapes = [(name, each.shape, each.dtype) for name, each in named_weights(module).items()]
     world.require_same("model, mesh or options", (mesh, options, shapes))
-    nominal = CPU_CORE if world.device.type == "cpu" else ACCELERATOR
-    return Planner(module, module.forward, mesh, options, options.hardware or (measured or nominal,))
+    own = measured or (CPU_CORE if world.device.type == "cpu" else ACCELERATOR)
+    own = msgspec.structs.replace(own, bytes_per_group=HCCL_GROUP_BYTES) if world.chip else own
+    return Planner(module, module.forward, mesh, options, options.hardware or (own,))
 
 
 def search_once(world: World, planner: Planner, example: Arguments, largest: Arguments) -> Placed:
@@ -144,6 +150,7 @@ def split(
 ) -> None:
     """Gives the planner's module this rank's part of each source, one at a time, and its programs."""
     module, mesh = planner.module, searched.on(planner.mesh)._renumbered()
+    world.groups(mesh)  # a 310P needs them before any of its memory is taken
     current = named_weights(module)
     parts = {name: selection(searched.sources.get(name, ()), mesh, world.rank) for name in sources}
     sizes = {
@@ -160,6 +167,10 @@ def split(
                 if is_absent(searched.sources.get(name, ()), mesh.coordinates(world.rank)):
                     shards[name] = shards[name].flatten()
                 advance(sizes[name])
+        if searched.execution.nz_weights and not planner.options.train:
+            from meshwright.kernels.ascend.weights import keep_as_nz
+
+            keep_as_nz(localize(searched, mesh, world.rank), shards)
         return shards
 
     with torch.inference_mode(False):

@@ -18,6 +18,9 @@ from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.sizes import Symbol
 
+_FUSING = ("cpu", "cuda")
+"""Elsewhere, the kernels that are built ahead are those of the plan's own operators."""
+
 
 @dataclass(frozen=True)
 class Workshop:
@@ -45,10 +48,7 @@ class Workshop:
         make = generate
         if self.compiles:
             from meshwright.kernels.compiled import compile_program as make
-        elif self.device.type in (
-            "cpu",
-            "cuda",
-        ):  # elsewhere, kernels are built ahead for the plan's own operators
+        elif self.device.type in _FUSING:
             own = fused(own)
         if not (graph.train or graph.written or self.compiles):
             own = growing(own, graph.kept)

@@ -26,6 +26,8 @@ class World(ABC):
     device: torch.device
     control: Group
     """All ranks, for tensors on the CPU."""
+    chip = ""
+    """The name of this rank's Ascend chip, if it has one."""
 
     @abstractmethod
     def groups(self, mesh: Mesh) -> list[Group]:

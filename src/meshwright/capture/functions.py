@@ -1,0 +1,130 @@
+"""A `torch.autograd.Function` in training: an operator without a rule, which calls it on whole tensors.
+
+That keeps its backward. The graph holds only the class's name, and looks among the classes already defined.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+from torch.autograd.function import _SingleLevelFunction
+
+from meshwright.capture.effects import tensors_in
+from meshwright.capture.recorder import Recorder, current_recorder
+from meshwright.errors import CaptureError
+from meshwright.sharding.op import from_name, name_of
+
+_LIBRARY = torch.library.Library("meshwright", "FRAGMENT")
+_LIBRARY.define(
+    "autograd_function(str name, str arguments, ScalarType? autocast, Tensor[] tensors) -> Tensor[]"
+)
+
+
+def _call(name: str, arguments: str, autocast: torch.dtype | None, tensors: list[torch.Tensor]) -> list[Any]:
+    """In `arguments`, `[]` stands for the next tensor and `[name]` for a dtype."""
+    remaining = iter(tensors)
+    args = [
+        each if not isinstance(each, list) else from_name(each[0]) if each else next(remaining)
+        for each in json.loads(arguments)
+    ]
+    with torch.autocast(tensors[0].device.type, autocast, enabled=autocast is not None):
+        result = _function_named(name).apply(*args)
+    return [each for each in (result if isinstance(result, tuple) else (result,)) if each is not None]
+
+
+_LIBRARY.impl("autograd_function", _call, "CompositeImplicitAutograd")
+
+
+@contextlib.contextmanager
+def keeping_backwards() -> Iterator[None]:
+    """`Function.apply` goes on to its base class, also where the model has stored it under another name."""
+    base: Any = _SingleLevelFunction
+    base.apply = classmethod(_apply)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+    recorder, apply = current_recorder(), super(_SingleLevelFunction, function).apply
+    if recorder is None or not recorder.train:
+        return apply(*args, **kwargs)
+    tensors = [each for each in args if isinstance(each, torch.Tensor)]
+    start, before = len(recorder.calls), [recorder.tensor(each) for each in tensors]
+    recorder.train = False
+    try:
+        result = apply(*args, **kwargs)
+    finally:
+        recorder.train = True
+    results = result if isinstance(result, tuple) else (result,)
+    if not torch.is_grad_enabled():
+        recorder.cut_gradients(list(results))
+        return result
+    if fault := _fault(function, recorder, start, before, args, results) or (
+        "it is given keywords" if kwargs else ""
+    ):
+        raise CaptureError(
+            f"{recorder.line()}: a graph cannot keep the backward of {function.__name__}, since {fault}. "
+            "Define the operator with torch.library.custom_op and register_autograd."
+        )
+    del recorder.calls[start:]
+    plain = [
+        [] if isinstance(e, torch.Tensor) else [name_of(e)] if isinstance(e, torch.dtype) else e for e in args
+    ]
+    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    named = {"name": _name(function), "arguments": json.dumps(plain), "autocast": autocast, "tensors": before}
+    made = iter(
+        recorder.opaque(
+            torch.ops.meshwright.autograd_function.default, named, [e for e in results if e is not None]
+        )
+    )
+    fresh = tuple(None if each is None else next(made) for each in results)
+    return fresh if isinstance(result, tuple) else fresh[0]
+
+
+def _fault(function: Any, recorder: Recorder, start: int, given: list[Any], args: Any, results: Any) -> str:
+    plain = torch.Tensor | torch.dtype | bool | int | float | str | None
+    calls = recorder.calls[start:]
+    made = {tensor for call in calls for tensor in tensors_in(call.outputs)}
+    used = {tensor for call in calls for tensor in tensors_in(call.args.values())}
+    if other := [each for each in args if not isinstance(each, plain)]:
+        return f"it takes a {type(other[0]).__name__}"
+    if not given or not all(isinstance(each, torch.Tensor | None) for each in results):
+        return "it does not go from tensors to tensors"
+    if used - made - {*given, *recorder.literals}:
+        return "it uses a tensor that is not among its arguments"
+    if any(
+        call.is_random or call.binds or any(each.root not in made for each in call.writes) for call in calls
+    ):
+        return "it draws random numbers, writes to an argument, or has sizes that depend on values"
+    if len(_functions()[_name(function)]) > 1:
+        gc.collect()  # a function that defines the class may have run before
+    return "another class has its name" if len(_functions()[_name(function)]) > 1 else ""
+
+
+def _name(function: type) -> str:
+    return f"{function.__module__}:{function.__qualname__}"
+
+
+def _functions() -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
+    pending: list[type] = [torch.autograd.Function]
+    while pending:
+        for each in cast(list[type], pending.pop().__subclasses__()):
+            found.setdefault(_name(each), []).append(each)
+            pending.append(each)
+    return found
+
+
+def _function_named(name: str) -> Any:
+    if len(found := _functions().get(name, [])) != 1:
+        raise CaptureError(
+            f"This rank has {len(found)} classes named {name}. Define it once, at the top of a module."
+        )
+    return found[0]
