@@ -62,6 +62,7 @@ EXAMPLES = {
     "npu-kernel-fault": "rtStreamSynchronize execute failed, runtime result = 507035",
     "npu-hardware": "sync failed, retCode=507054",
     "npu-timeout": "RuntimeError: ACL stream synchronize failed, error code:107020",
+    "compiler-orphaned": "[ERROR] TBE Subprocess[task_distribute] raise error[], main process disappeared!",
     "runtime-argument": "EE1001: The argument is invalid",
     "idle-or-repeated": "aclInit returned 100002",
     "gpu-memory": "RuntimeError: NCCL\nncclUnhandledCudaError:\nLast error:\nCuda failure 2 'out of memory'",
@@ -198,6 +199,8 @@ def test_the_shapes_of_canns_messages(text, label):
         '    if "CUDA out of memory" in str(e):',
         "commit E12345 on port 29500-8005, lr 1e-8005, W1234 killed 3 birds",
         "loaded /usr/local/Ascend/cann/lib64/libhccl.so; HCCL_EXEC_TIMEOUT=1836, hccl init ret=0",
+        "training on the npu with 100000 samples",
+        "epoch 3 MeanSquaredError: 0.31 MeanAbsoluteError: 0.2",
     ],
 )
 def test_innocent_lines(line):
@@ -224,6 +227,38 @@ def test_any_exception_can_be_the_cause(tag):
     first, *rest = scan_text("".join(f"{tag.format(rank)}{text}\n" for rank, text in lines))
     assert (first.exception, first.failure, first.rank) == ("data.BadShard", None, 1 if tag else None)
     assert [each.standing for each in rest] == ["consequence"] * 2
+
+
+@pytest.mark.parametrize(
+    ("victim", "culprit", "ranks"),
+    [
+        ("[default0]:[rank8]: ", "[default0]:[rank0]: ", [0, 8]),
+        ("0: [rank3]: ", "0: [rank5]: ", [5, 3]),
+        ("(Worker_TP0 pid=10) ", "(Worker_TP0 pid=11) ", [0, 0]),
+        ("(Actor pid=10, ip=10.0.0.1) ", "(Actor pid=10, ip=10.0.0.2) ", [None, None]),
+    ],
+)
+def test_processes_that_share_a_tag_are_told_apart(victim, culprit, ranks):
+    found = scan_text(f"{victim}{EXAMPLES['peer-gone']}\n{culprit}ValueError: bad data\n")
+    assert [(f.standing, f.rank) for f in found] == list(zip(("cause", "consequence"), ranks))
+
+
+@pytest.mark.parametrize(
+    ("line", "standing", "labels"),
+    [
+        ("RuntimeError: Connection reset by peer", "consequence", []),
+        ("RuntimeError: Socket Timeout", "consequence", []),
+        ("ConnectionResetError: [Errno 104] Connection reset by peer", "cause", []),
+        ("ValueError: Caught ValueError in DataLoader worker 3.", "cause", []),
+        ("ValueError: 0.5 is not a size", "cause", []),
+        ("[W socket.cpp:601] [c10d] The client socket has failed to connect to [a]:1", "warning", []),
+        (f"[ERROR] RUNTIME(1,python):{TIME} copy failed, retCode=100000", "cause", ["100000"]),
+        (r'{"log": "it failed\nEL0004: No memory.\n"}', "cause", ["EL0004"]),
+    ],
+)
+def test_lines_that_are_easily_misread(line, standing, labels):
+    [finding] = scan_text(line)
+    assert (finding.standing, list(finding.codes), finding.rank) == (standing, labels, None)
 
 
 def test_a_kill_that_is_reported_last_is_still_the_cause():
@@ -334,6 +369,8 @@ def test_memory_does_not_grow_with_the_log(piece, count, monkeypatch):
     [
         ("507033", "507033 (ACL_ERROR_RT_DEV_SETUP_ERROR): The device could not be opened"),
         ("0x32899", "207001"),
+        ("0x7020010", "0x7020010: unknown code"),
+        ("507033,207001", "ACL_ERROR_RT_MEMORY_ALLOCATION"),
         ("el0004", "expandable_segments"),
         ("-8005", "Another container"),
         ("9", "HCCL_E_TIMEOUT"),
@@ -374,6 +411,13 @@ def test_consequences_alone_are_not_called_a_cause(explain):
 def test_stdin(explain, monkeypatch, text, opening):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(text.encode()))))
     assert explain().startswith(opening)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_codes_from_a_slow_pipe(explain, monkeypatch, encoding):
+    pieces = [bytes([byte]) for byte in "507033\r\nEL0004\r\n\r\n".encode(encoding)]
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(Endless(pieces))))
+    assert [code["code"] for code in json.loads(explain("--json"))["codes"]] == ["507033", "EL0004"]
 
 
 def test_wrong_calls(explain, tmp_path):

@@ -34,7 +34,7 @@ def explain(
 ) -> None:
     """Turn an error code or a log into a cause and a remedy."""
     from meshwright.diagnose import wording
-    from meshwright.diagnose.codes import Code, look_up
+    from meshwright.diagnose.codes import Code, look_up, look_up_all
     from meshwright.diagnose.scan import Scan
 
     if not words and (sys.stdin is None or sys.stdin.isatty()):
@@ -45,16 +45,15 @@ def explain(
     codes: list[Code] = []
     scan = Scan()
     if words == ["-"]:
-        start = _stdin().peek().decode("utf-8-sig", "replace")[:100]
         _read(scan, "-")
-        if scan.lines == 1 and (codes := look_up(start)):  # as in `echo 507033 | meshwright explain`
+        if codes := look_up_all(scan.short_text or ""):  # as in `echo 507033 | meshwright explain`
             scan = Scan()
     elif all(is_log):
         for word in words:
             _read(scan, word)
-    elif not any(is_log) and (look_up(" ".join(words)) or all(map(look_up, words))):
-        codes = look_up(" ".join(words)) or [code for word in words for code in look_up(word)]
-    else:
+    elif not any(is_log) and all(map(look_up, words)):
+        codes = [code for word in words for code in look_up(word)]
+    elif any(is_log) or not (codes := look_up_all(" ".join(words))):
         _read_message(scan, words, is_log)
         if not scan.findings():  # a person need not put a code in the words that a runtime would
             numbers = re.findall(r"\b[0-9]{6}\b", " ".join(words))

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meshwright.devices.ascend.codes import acl_codes, hccl_codes
 from meshwright.diagnose.catalogue import Failure, by_name
@@ -112,7 +112,7 @@ def look_up(word: str) -> list[Code]:
         if number >> 24 == 5:  # HCCL's errNo has the module above the result
             return [small_code("hccl", number & 0xFFFF)]
         codes = [acl_code(number), *(small_code(library, number) for library in _LIBRARIES)]
-        return [code for code in codes if code.known] or codes[:1]
+        return [code for code in codes if code.known] or [replace(codes[0], label=word)]
     if small := re.fullmatch(
         r"(HCCL|CUDA|NCCL|EXIT)(?:[ _]?(?:ERROR|RESULT|CODE))*[ :=_]*(-?[0-9]{1,9})", upper
     ):
@@ -128,3 +128,9 @@ def look_up(word: str) -> list[Code]:
     if re.fullmatch(r"(ACL_|HCCL_|CUDA_?ERROR|NCCL\w*ERROR|CU[A-Z]+_STATUS_)\w*|[A-Z]{1,4}[0-9]{3,}", upper):
         return [Code(word, meaning="unknown code.", known=False)]
     return []
+
+
+def look_up_all(text: str) -> list[Code]:
+    """Empty unless the text is a code, or a list of nothing but codes."""
+    each = [look_up(word) for word in text.replace(",", " ").split()]
+    return look_up(text) or ([code for codes in each for code in codes] if all(each) else [])

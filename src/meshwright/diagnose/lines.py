@@ -15,7 +15,7 @@ CODE_CONTEXT = (
 _QUOTE_LENGTH = 400
 
 _ACL_CODE = re.compile(CODE_CONTEXT + r"([1-9][0-9]{5})(?![0-9a-z]|\.[0-9])")
-_ASCEND = re.compile(r"\bacl|npu\b|ascend|cann\b|\[func:|\brt[a-z]|error ?code is")
+_ASCEND = re.compile(r"\bacl|npu\b|ascend|cann\b|\[func:|\brt[a-z]|error ?code is|\] [a-z]+\([0-9]+,")
 _TROUBLE = re.compile(r"error|fail")
 _SMALL_CODES = {
     "hccl": re.compile(
@@ -27,7 +27,10 @@ _SMALL_CODES = {
     "nccl": re.compile(r"nccl error ([0-9]{1,2})\b"),
 }
 _HCCL_ERRNO = re.compile(r"errno\[0x0*500([0-9a-f]{4})\]")
-_MESSAGE_ID = re.compile(r"(?<![A-Za-z0-9])([EW][A-Z0-9][0-9]{4})(?![A-Za-z0-9])(\)?:|\[PID|  |\t)?")
+# JSON and `repr` spell a line's end as \n.
+_MESSAGE_ID = re.compile(
+    r"(?:(?<![A-Za-z0-9])|(?<=\\n))([EW][A-Z0-9][0-9]{4})(?![A-Za-z0-9])(\)?:|\[PID|  |\t)?"
+)
 _TORCH_NPU_CODE = re.compile(r"\bERR[0-9]{5}\b")
 _CONSTANT = re.compile(r"\b(?:ACL_ERROR|HCCL_E)_\w+")
 _DETAIL = re.compile(r"Possible Cause:|Solution:|\[FUNC:|TraceBack \(most")
@@ -36,22 +39,27 @@ _EXCEPTION = re.compile(
     r"(?<![^\s\]):|>\"])((?:\w{1,80}\.){0,9}(?:[A-Z]\w{0,80}(?:Error|Exception)|Exception)(?=:|\s*$)"
     r"|what\(\)(?=:))"
 )
+_METRIC = re.compile(r": +-?[0-9]+\.[0-9]+(?![\w.])(?! [a-zA-Z]+(?: |$))")
+"""As after `MeanSquaredError`."""
 _SOURCE_CODE = re.compile(
     r"""\braise [\w.]+(\(|$)|\bexcept [\w.(].{0,200}:$|File ".{1,500}", line \d"""
     r"""|\b(el)?if .{0,200}["'] (not )?in """
 )
 _WARNING = re.compile(
     r"\b(?<!NCCL )(?:WARN|WARNING|INFO|DEBUG)\b|Warning:|(?:^|[\[ :])[WI][0-9]{3,4} [0-9]{2}:"
+    r"|(?:^|[\[ ])[WI] \S{1,200}\.c(?:pp|c):[0-9]+\]"
 )
 _ERROR_LEVEL = re.compile(r"\b(?:ERROR|FATAL|CRITICAL)\b")
 
-# How torch, our launcher, torchrun's --tee, srun --label, mpirun and vLLM tag a rank's lines.
+# torch's own tag has the job's rank. One that stands before it may count only a node's ranks, or the nodes.
+_TORCH_TAG = re.compile(r"\[rank([0-9]{1,6})\]:")
+# How our launcher, torchrun's --tee, srun --label, mpirun and vLLM tag a rank's lines.
 _RANK_TAG = re.compile(
     r"\[(?:global_)?rank[ :=_]{0,2}([0-9]{1,6})(?:[\] ,/])|^rank[ _]?([0-9]{1,6})\b|\[default([0-9]{1,6})\]:"
-    r"|^ *([0-9]{1,5}): |^\[[0-9]+,([0-9]{1,6})\]<std|Worker[ _](?:TP)?([0-9]{1,4})\b",
+    r"|^ *([0-9]{1,5}): |^\[[0-9]+,([0-9]{1,6})\]<std|(?:^|[(\[])\w*Worker[ _](?:TP)?([0-9]{1,4})\b",
     re.IGNORECASE,
 )
-_PROCESS_TAG = re.compile(r"\(\S.{0,60}? ?pid=[0-9]+")
+_PROCESS_TAG = re.compile(r"\(\S.{0,60}? ?pid=[0-9]+(?:, ip=[0-9.]+)?")
 _RANK_NAMED = re.compile(
     r"(?:RankID:|\) local_rank: |first failure: rank |\bRank (?=[0-9]+\]))([0-9]{1,6})\b"
 )
@@ -81,11 +89,12 @@ class Line:
 
 
 def writer_of(text: str) -> tuple[str | None, int | None]:
-    if tag := _RANK_TAG.search(text, 0, 200):
-        rank = int(tag[tag.lastindex or 0])
-        return f"rank {rank}", rank
-    tag = _PROCESS_TAG.search(text, 0, 200)
-    return tag[0] if tag else None, None
+    tag = _TORCH_TAG.search(text, 0, 200) or _RANK_TAG.search(text, 0, 200)
+    rank = int(tag[tag.lastindex or 0]) if tag else None
+    process = _PROCESS_TAG.search(text, 0, 200)
+    if process and not (tag and tag.start() < process.start()):  # replicas repeat each other's ranks
+        return process[0], rank
+    return None if rank is None else f"rank {rank}", rank
 
 
 def time_of(text: str) -> tuple[str, str] | None:
@@ -103,6 +112,8 @@ def _codes(text: str, lower: str) -> Iterator[tuple[int, Code]]:
         ascend, trouble = _ASCEND.search(lower), _TROUBLE.search(lower)
         # A step or a size may happen to equal a code, above all a round one.
         plausible = match[1][1:] != "00000" and (trouble or match[0].startswith(("ret", "code")))
+        if match[0].startswith("with") and not trouble:
+            continue
         if (ascend or plausible) if code.known else (ascend and trouble):
             yield match.start(), code
     for library, pattern in _SMALL_CODES.items():
@@ -124,6 +135,8 @@ def _codes(text: str, lower: str) -> Iterator[tuple[int, Code]]:
 def read_line(text: str, candidates: Sequence[Phrase], exception: str | None = None) -> Line | None:
     """`None` if it tells of no failure. `exception` is given where the line is known to end a traceback."""
     named = _EXCEPTION.search(text)
+    if named and _METRIC.match(text, named.end()):
+        named = None
     # A traceback quotes source lines, and one may well mention an error that was not raised.
     if (
         exception is None

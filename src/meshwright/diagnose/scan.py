@@ -16,6 +16,7 @@ _MOST_FINDINGS = 200
 """Of those that the catalogue does not name. It has only so many of its own."""
 _MOST_WRITERS = 4096
 _WINDOW_BYTES = 4000
+_SHORT_BYTES = 1 << 14
 _REPEATS_READ = 100
 """A line that says the same more often than this is only counted."""
 _TRACEBACK_LINES = 2000
@@ -36,6 +37,8 @@ class Scan:
         self.lines = 0
         self.omitted = 0
         """Reports that there was no room to keep."""
+        self.short_text: str | None = ""
+        """All that was read, unless that is more than a list of codes would be."""
         self._kept: dict[Hashable, Finding] = {}
         self._open: dict[str | None, Finding] = {}
         self._latest: Finding | None = None
@@ -56,6 +59,7 @@ class Scan:
                     has_line_feeds, self._start = True, self.lines
                 block = block if has_line_feeds else block.replace(b"\r", b"\n")
                 self._read_block(block)
+                self._keep_if_short(block)
                 self.lines += block.count(b"\n")
                 unfinished = not block.endswith(b"\n") if block else unfinished
         finally:
@@ -68,6 +72,12 @@ class Scan:
 
     def findings(self) -> list[Finding]:
         return causes_first(self._kept.values())
+
+    def _keep_if_short(self, block: bytes) -> None:
+        if self.short_text is not None and len(self.short_text) + len(block) <= _SHORT_BYTES:
+            self.short_text += block.decode(errors="replace")
+        else:
+            self.short_text = None
 
     def _read_block(self, block: bytes) -> None:
         shapes = sieve.shapes(block)
