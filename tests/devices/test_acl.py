@@ -155,14 +155,15 @@ def test_a_refused_subscription_leaves_nothing(npu):
     assert (npu.leaks(), threading.active_count(), npu.count("polls")) == ({}, threads, 0)
 
 
-def test_a_report_thread_that_cannot_poll_neither_spins_nor_hangs_the_caller(npu):
+@pytest.mark.parametrize("on_event", [False, True])
+def test_a_report_thread_that_cannot_poll_neither_spins_nor_hangs_the_caller(npu, on_event):
     npu.fault("aclrtProcessReport=507000")
     with (
         pytest.raises(AclError, match="aclrtProcessReport gave error 507000"),
         AscendStream(npu.acl) as stream,
     ):
         stream.callback(print)
-        stream.synchronize()
+        (stream.record() if on_event else stream).synchronize()
     assert npu.count("polls") == 10
 
 
@@ -179,6 +180,24 @@ def test_events_are_given_back(npu):
             event = stream.record()
             stream.synchronize()
         assert event.reached()
+
+
+def test_events_that_another_stream_awaited_are_given_back(npu):
+    with AscendStream(npu.acl) as first, AscendStream(npu.acl) as second:
+        for _ in range(100):
+            second.wait(first.record())
+            second.synchronize()
+            first.synchronize()
+        assert npu.count("events") == 0
+
+
+def test_an_event_survives_a_synchronize_while_it_is_being_recorded(npu, monkeypatch):
+    record = npu.acl.record_event
+    with AscendStream(npu.acl) as stream:
+        monkeypatch.setattr(npu.acl, "record_event", lambda *args: (stream.synchronize(), record(*args)))
+        event = stream.record()
+        assert npu.count("events") == 1
+        event.synchronize()
 
 
 def test_a_stream_works_from_a_thread_of_another_device(npu):

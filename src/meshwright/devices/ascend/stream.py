@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
+import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import Protocol
@@ -16,6 +17,7 @@ from meshwright.errors import DeviceError
 
 _POLL_MS = 500
 _RETRY_SECONDS = 0.05
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2e-5, 2e-3
 _PATIENCE = 10
 """How many polls in a row may fail before the stream's callbacks are given up."""
 
@@ -54,6 +56,7 @@ class AscendStream(Stream[Memory]):
         self._unserved: AclError | None = None
         self._in_flight: dict[int, tuple[Memory, Memory]] = {}
         self._events: list[_AscendEvent] = []
+        self._awaited: dict[int, _AscendEvent] = {}
         self._allocations: list[Allocation] = []
         self._handle = acl.create_stream()
         with contextlib.ExitStack() as undo:
@@ -120,9 +123,13 @@ class AscendStream(Stream[Memory]):
     def _record(self) -> Event:
         with self._acl.within(self._context):
             handle = self._acl.create_event()
-            event = _AscendEvent(self, handle)
-            self._events.append(event)
-            self._acl.record_event(handle, self._handle)
+            with contextlib.ExitStack() as undo:
+                undo.callback(self._acl.destroy_event, handle)
+                self._acl.record_event(handle, self._handle)
+                undo.pop_all()
+        # Only now, or another thread's `synchronize` could give it back before it is in the stream.
+        event = _AscendEvent(self, handle)
+        self._events.append(event)
         return event
 
     def _wait(self, event: Event) -> None:
@@ -131,19 +138,23 @@ class AscendStream(Stream[Memory]):
                 if event.handle is not None:
                     self._acl.wait_for_event(self._handle, event.handle)
                     event.awaited_by.append(self)
+                    self._awaited[next(_keys)] = event
         elif isinstance(event, _AscendEvent):
             event.block()  # a callback must not wait on the runtime, so the caller does
         else:
             self._callback(event.block)
 
     def _synchronize(self) -> None:
-        copies, events = list(self._in_flight), list(self._events)
+        copies, events, awaited = list(self._in_flight), list(self._events), list(self._awaited)
         with self._acl.within(self._context):
             # In short waits, so that Ctrl-C is heard and a dead report thread is noticed.
             while not self._acl.synchronize_stream(self._handle, _POLL_MS):
                 self._require_served()
             for key in copies:
                 self._in_flight.pop(key, None)
+            for key in awaited:
+                if passed := self._awaited.pop(key, None):
+                    passed.awaited_by.remove(self)
             for event in events:
                 event.retire()
 
@@ -172,7 +183,7 @@ class AscendStream(Stream[Memory]):
 
     def _destroy_events(self) -> None:
         for event in list(self._events):
-            for other in event.awaited_by:
+            for other in list(event.awaited_by):
                 if not other._closed:
                     other._attempt(other._synchronize)
             event.destroy()
@@ -192,11 +203,12 @@ class _AscendEvent(Event):
         self.stream = stream
         self.handle: EventHandle | None = handle
         self.awaited_by: list[AscendStream] = []
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
 
     def retire(self) -> None:
-        if not self.awaited_by:  # another stream may not have come to its wait yet
-            self.destroy()
+        with self.lock:
+            if not self.awaited_by:  # another stream may not have come to its wait yet
+                self.destroy()
 
     def destroy(self) -> None:
         with self.lock:
@@ -206,18 +218,20 @@ class _AscendEvent(Event):
                 self.stream._acl.destroy_event(handle)
 
     def reached(self) -> bool:
-        if not self.lock.acquire(blocking=False):  # another thread is waiting for it
-            return self.handle is None
-        try:
+        with self.lock:
             if self.handle is None:
                 return True
             with self.stream._acl.within(self.stream._context):
                 return self.stream._acl.event_is_reached(self.handle)
-        finally:
-            self.lock.release()
 
     def block(self) -> None:
-        with self.lock:
+        # The runtime's own wait has no limit, so it would miss Ctrl-C and a dead report thread.
+        pause = _FIRST_PAUSE_SECONDS
+        while not self.reached():
+            self.stream._require_served()
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        with self.lock:  # it returns at once now, with any fault of the work before the event
             if self.handle is not None:
                 with self.stream._acl.within(self.stream._context):
                     self.stream._acl.synchronize_event(self.handle)
