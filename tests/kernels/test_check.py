@@ -76,6 +76,23 @@ def test_dynamic_shapes_and_own_files_change_the_call():
     assert read_request(request() | {"impl_path": "/ops/my_mix.py"}).call.module == "my_mix"
 
 
+def test_the_call_is_to_the_module_that_the_request_was_written_for():
+    written = write_request(kernel(), "Ascend910B3", "mix", "impl.ops_nn.dynamic.mix")
+    assert read_request(written).call.module == "impl.ops_nn.dynamic.mix"
+
+
+def test_a_missing_flag_hides_no_other_fault():
+    found = faults(request(inputs=[[fields(dtype="")]], attrs=[{"value": 1}]))
+    paths = [
+        "inputs[0][0].valid",
+        "inputs[0][0].name",
+        "inputs[0][0].dtype",
+        "attrs[0].valid",
+        "attrs[0].name",
+    ]
+    assert list(found) == [f"$.op_info.{path}" for path in paths]
+
+
 def test_every_missing_key_and_empty_word_is_named_at_once():
     empty = tensor(name="", format="", ori_format=" ", dtype="", param_type="")
     document = request(kernel_name="", inputs=[[tensor()], [{"valid": True}, {}]], outputs=[[empty]])

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, help="List, build and check the kernels of a plan.")
 
 _ASCEND, _MODEL = "Ascend", "For a model: as you will give them to `generate --compile`"
-_MOST_JOBS, _REHEARSED_PROMPT, _REHEARSED_TOKENS = 24, 8, 3
+_MOST_JOBS = 24
 
 _Target = Annotated[
     str | None,
@@ -106,8 +106,11 @@ def build(
             _refuse({"--format-mode": format_mode}, "is for a plan for Ascend")
             hub = {"revision": revision, "local_files_only": offline}
             chosen, axes, ranks = _job_of(target, workers, mesh)
-            options = {"dtype": dtype, "strategy": strategy or "auto"}
-            programs, mode = _rehearse(plan, hub, trust_remote_code, chosen, axes, ranks, options), "plain"
+            os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+            from meshwright.hf.rehearsal import ConfigOnly, rehearse
+
+            model, mode = ConfigOnly(os.path.expanduser(plan), hub, trust_remote_code), "plain"
+            programs = rehearse(model, chosen.kind, axes, ranks, dtype=dtype, strategy=strategy or "auto")
         inventory, tools = None, list["Outcome"]()
         if chosen.kind == "ascend":
             from meshwright.kernels.ascend import library, package
@@ -141,11 +144,11 @@ def check(
 ) -> None:
     """Validate a kernel request, and show the call that it stands for."""
     from meshwright.kernels import views
-    from meshwright.kernels.ascend.document import InvalidDocument, read_json
+    from meshwright.kernels.ascend.document import InvalidDocument, name_of, read_json
     from meshwright.kernels.ascend.recognise import recognise
 
     try:
-        finding = recognise(read_json(file), file)
+        finding = recognise(read_json(file), name_of(file))
     except MeshwrightError as error:
         if as_json:
             faults = error.faults if isinstance(error, InvalidDocument) else [("$", str(error))]
@@ -210,66 +213,6 @@ def _job_of(
             "`meshwright plan MODEL --hardware CHIP -o plan.json`, and build that."
         )
     return targets.Target(kind), axes, len(assigned.devices)
-
-
-def _rehearse(
-    name: str,
-    hub: dict[str, Any],
-    trust: bool,
-    target: "Target",
-    axes: dict[str, int],
-    ranks: int,
-    options: Any,
-) -> list["RankProgram"]:
-    """Generates a few tokens on ranks that are threads, with weights that are never read."""
-    import tempfile
-
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    import msgspec
-    import torch
-
-    from meshwright.checking.threads import run_ranks
-    from meshwright.hf import pretrained, skeleton
-    from meshwright.hf.repository import Repository
-    from meshwright.kernels.rehearsal import rehearsing
-    from meshwright.planning.cost import ACCELERATOR
-    from meshwright.progress import Progress
-    from meshwright.runtime.sources import Selection, Source
-    from meshwright.runtime.world import World
-    from meshwright.sharding.mesh import Mesh
-
-    class Blank(Source):
-        def __init__(self, like: torch.Tensor) -> None:
-            self.shape, self.dtype = tuple(like.shape), like.dtype
-
-        def read(self, selection: Selection) -> torch.Tensor:
-            return self.load(selection, torch.device("cpu"), self.dtype)
-
-        def load(self, selection: Selection, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-            return torch.empty(self.shape_of(selection), dtype=dtype)  # never touched, so never resident
-
-    class ConfigOnly(Repository):
-        def tensors(self) -> Any:
-            model = skeleton.build(self, self.config(), torch.float32, None)
-            return {name: Blank(parameter) for name, parameter in model.named_parameters()}
-
-    repository = ConfigOnly(os.path.expanduser(name), hub, trust)
-    calls: list[RankProgram] = []
-
-    def run(world: World) -> None:
-        model = pretrained.load(world, repository, Mesh(**axes) if axes else None, compile=True, **options)
-        ids = torch.ones(1, _REHEARSED_PROMPT, dtype=torch.long)
-        lengths = {"min_new_tokens": _REHEARSED_TOKENS, "max_new_tokens": _REHEARSED_TOKENS}
-        with rehearsing(world.rank, calls):
-            model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, num_beams=1, **lengths)
-
-    with tempfile.TemporaryDirectory() as scratch:
-        if target.kind != "cpu":  # these ranks are on the CPU, and must split the model as the job's will
-            options["hardware"] = Path(scratch, "accelerator.json")
-            options["hardware"].write_bytes(msgspec.json.encode(ACCELERATOR))
-        with Progress(shown=True).stage("Finding the programs of each rank"):
-            run_ranks(ranks, run)
-    return calls
 
 
 def _refuse(flags: dict[str, Any], reason: str) -> None:

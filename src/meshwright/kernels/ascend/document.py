@@ -34,8 +34,13 @@ class InvalidDocument(MeshwrightError):
         self.faults = faults
 
 
+def name_of(path: str) -> str:
+    return "stdin" if path == "-" else path
+
+
 def read_json(path: str) -> Any:
     """From a file, or from stdin for "-"."""
+    name = name_of(path)
     try:
         if path == "-":
             data = sys.stdin.buffer.read(MOST_BYTES + 1)
@@ -43,23 +48,23 @@ def read_json(path: str) -> Any:
             with Path(path).expanduser().open("rb") as file:
                 data = file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise MeshwrightError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+        raise MeshwrightError(f"{name} cannot be read: {error.strerror}. Check the path.") from None
     if len(data) > MOST_BYTES:
         raise MeshwrightError(
-            f"{path} is larger than {format_bytes(MOST_BYTES)}, and a kernel request has a few KiB. "
+            f"{name} is larger than {format_bytes(MOST_BYTES)}, and a kernel request has a few KiB. "
             "Give one request."
         )
     too_deep = MeshwrightError(
-        f"{path} is nested more than {MOST_LEVELS} levels deep, which no kernel request is. Check the file."
+        f"{name} is nested more than {MOST_LEVELS} levels deep, which no kernel request is. Check the file."
     )
     try:
         document = json.loads(data, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
     except RecursionError:
         raise too_deep from None
     except UnicodeDecodeError:
-        raise MeshwrightError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise MeshwrightError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
-        raise MeshwrightError(f"{path} is not valid JSON: {error}. Mend it, or copy it again.") from None
+        raise MeshwrightError(f"{name} is not valid JSON: {error}. Mend it, or copy it again.") from None
     level = [document]
     for _ in range(MOST_LEVELS + 1):
         nested = (each for each in level if isinstance(each, dict | list))

@@ -49,11 +49,15 @@ def read_request(document: Any, source: str = "The request") -> Request:
         [read_slot(_filled(slot), is_dynamic) for slot in info[side].items(nullable=True)]
         for side in ("inputs", "outputs")
     )
-    valid = (each for each in info["attrs"].items(nullable=True) if each["valid"].flag())
+    valid = (each for each in info["attrs"].items(nullable=True) if _is_valid(each))
     attributes = [(each["name"].text(), each["value"].anything()) for each in valid]
     attributes = [each for each in attributes if each[0] != _NOT_AN_ARGUMENT]
     operator = info["Type"].text_or(function)
     module = f"impl.dynamic.{function}" if is_dynamic else f"impl.{function}"
+    # Newer libraries keep the module in a package below or beside `impl`.
+    named = info["module_name"].value
+    if isinstance(named, str) and named.endswith(f".{function}") and named != f"impl.{function}":
+        module = named
     own = root["impl_path"]
     if own.is_given and own.has_kind(str) and own.value.endswith(".py"):
         module = PurePath(own.value).stem
@@ -83,9 +87,16 @@ def soc_in(holder: Node) -> str:
 
 def read_slot(nodes: Sequence[Node], is_dynamic: bool) -> tuple[Slot, Any]:
     """The tensors of one parameter, and the argument that the function gets for them."""
-    slot = tuple(_read_tensor(node) if node["valid"].flag() else None for node in nodes)
+    slot = tuple(_read_tensor(node) if _is_valid(node) else None for node in nodes)
     arguments = [tensor and _argument(node.value, is_dynamic) for tensor, node in zip(slot, nodes)]
     return slot, tuple(arguments) if is_tuple(slot) else arguments[0]
+
+
+def _is_valid(node: Node) -> bool:
+    """Where the flag is at fault, an entry that holds more than an absent one is still checked."""
+    if node["valid"].has_kind(bool):
+        return bool(node["valid"].value)
+    return isinstance(node.value, dict) and not node.value.keys() <= {"name", "valid"}
 
 
 def _filled(slot: Node) -> list[Node]:
