@@ -243,6 +243,12 @@ def test_processes_that_share_a_tag_are_told_apart(victim, culprit, ranks):
     assert [(f.standing, f.rank) for f in found] == list(zip(("cause", "consequence"), ranks))
 
 
+def test_a_message_goes_on_without_torchs_tag():
+    log = "[default1]:[rank9]: RuntimeError: ACL stream synchronize failed, error code:507018\n"
+    log += "[default0]:[rank8]: ValueError: bad data\n[default1]:EI0002: It timed out\n"
+    assert outline(scan_text(log)) == [("cause", "ValueError", [8]), ("consequence", "hccl-wait", [9])]
+
+
 @pytest.mark.parametrize(
     ("line", "standing", "labels"),
     [
@@ -250,7 +256,8 @@ def test_processes_that_share_a_tag_are_told_apart(victim, culprit, ranks):
         ("RuntimeError: Socket Timeout", "consequence", []),
         ("ConnectionResetError: [Errno 104] Connection reset by peer", "cause", []),
         ("ValueError: Caught ValueError in DataLoader worker 3.", "cause", []),
-        ("ValueError: 0.5 is not a size", "cause", []),
+        ("AssertionError: 0.25 != 0.5", "cause", []),
+        ("SizeError: 0.5 is too small", "cause", []),
         ("[W socket.cpp:601] [c10d] The client socket has failed to connect to [a]:1", "warning", []),
         (f"[ERROR] RUNTIME(1,python):{TIME} copy failed, retCode=100000", "cause", ["100000"]),
         (r'{"log": "it failed\nEL0004: No memory.\n"}', "cause", ["EL0004"]),

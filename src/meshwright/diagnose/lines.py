@@ -1,5 +1,6 @@
 """What one line of a log says: who wrote it, when, and which codes and known failures it holds."""
 
+import builtins
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -97,6 +98,12 @@ def writer_of(text: str) -> tuple[str | None, int | None]:
     return None if rank is None else f"rank {rank}", rank
 
 
+def outer_writer(text: str) -> str | None:
+    """For a line with torch's tag, the writer that the same process's lines without it have."""
+    tag = _TORCH_TAG.search(text, 0, 200)
+    return (writer_of(text[: tag.start()])[0] or writer_of(text)[0]) if tag else None
+
+
 def time_of(text: str) -> tuple[str, str] | None:
     """The year, which may be empty, and the rest in a form that sorts."""
     for pattern in _TIMES:
@@ -135,7 +142,7 @@ def _codes(text: str, lower: str) -> Iterator[tuple[int, Code]]:
 def read_line(text: str, candidates: Sequence[Phrase], exception: str | None = None) -> Line | None:
     """`None` if it tells of no failure. `exception` is given where the line is known to end a traceback."""
     named = _EXCEPTION.search(text)
-    if named and _METRIC.match(text, named.end()):
+    if named and _METRIC.match(text, named.end()) and not hasattr(builtins, named[1]):
         named = None
     # A traceback quotes source lines, and one may well mention an error that was not raised.
     if (

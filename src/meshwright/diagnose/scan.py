@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from meshwright.diagnose import reading, sieve
 from meshwright.diagnose.catalogue import Phrase
 from meshwright.diagnose.findings import Finding, causes_first, earliest_first
-from meshwright.diagnose.lines import Line, read_line, writer_of
+from meshwright.diagnose.lines import Line, outer_writer, read_line, writer_of
 from meshwright.diagnose.tracebacks import OPENING, Traceback
 
 _MOST_FINDINGS = 200
@@ -45,6 +45,8 @@ class Scan:
         self._tracebacks: dict[str | None, Traceback] = {}
         self._repeats: dict[int, _Repeats] = {}
         self._lost_peer: dict[str, int] = {}
+        self._behind: dict[str | None, tuple[str | None, int | None]] = {}
+        """The writer and the rank that torch last named behind another tag."""
         self._name, self._start = "", 0
         self._rank: int | None = None
 
@@ -69,6 +71,7 @@ class Scan:
             self._count_repeats()
             self._tracebacks.clear()
             self._lost_peer.clear()
+            self._behind.clear()
 
     def findings(self) -> list[Finding]:
         return causes_first(self._kept.values())
@@ -150,7 +153,11 @@ class Scan:
             self._take(line, position)
 
     def _take(self, line: Line, position: int) -> None:
-        # Only the first line of a message may have the tag.
+        # Only the first line of a message may have torch's tag, or any tag.
+        if (outer := outer_writer(line.text)) is None:
+            line.writer, line.rank = self._behind.get(line.writer, (line.writer, line.rank))
+        elif outer in self._behind or len(self._behind) < _MOST_WRITERS:
+            self._behind[outer] = line.writer, line.rank
         finding = self._open.get(line.writer) if line.writer else self._latest
         if finding is None or not finding.continues_with(line, position):
             if not (line.exception or line.codes or line.failures):
