@@ -174,6 +174,15 @@ def test_a_fault_on_the_device_reaches_the_caller_and_leaves_nothing(npu):
     assert npu.leaks() == {}
 
 
+def test_a_fault_on_the_device_ends_the_wait_for_an_event(npu):
+    npu.fault("task=507013")
+    with pytest.raises(AclError, match="DMA"), AscendStream(npu.acl) as stream:
+        stream.copy(stream.allocate(8, on_host=False), stream.allocate(8, on_host=True))
+        stream.callback(print)
+        stream.record().synchronize()
+    assert npu.leaks() == {}
+
+
 def test_events_are_given_back(npu):
     with AscendStream(npu.acl) as stream:
         for _ in range(100):  # the stand-in has 64
