@@ -117,6 +117,12 @@ class Scaled(torch.autograd.Function):
         return (gradient / gradient.norm() + row[:, None]) * context.factor, None, None
 
 
+def written_without_gradient(hidden):
+    with torch.no_grad():
+        hidden.clamp_(-0.1, 0.1)
+    return hidden.exp()
+
+
 def scaled(hidden):
     same, _, rows = Scaled.apply(hidden, 3)
     with torch.no_grad():
@@ -124,15 +130,24 @@ def scaled(hidden):
     return same * rows[:, None] + constant
 
 
-@pytest.mark.parametrize("middle", [scaled_without_gradient, Reversed.apply, scaled])
+@pytest.mark.parametrize(
+    "middle",
+    [
+        scaled_without_gradient,
+        Reversed.apply,
+        scaled,
+        written_without_gradient,
+        lambda x: checkpoint(torch.tanh, x, use_reentrant=False),
+    ],
+)
 @pytest.mark.parametrize("strategy", ["tensor", "data"])
 def test_where_gradients_stop_and_a_custom_backward_are_kept(middle, strategy):
     assert mw.verify(Net(middle), **CALL, strategy=strategy).ok
 
 
 def test_a_custom_backward_that_cannot_be_called_again_is_refused():
-    with pytest.raises(mw.MeshwrightError, match="cannot keep the backward of CheckpointFunction"):
-        mw.plan(Net(lambda x: checkpoint(torch.tanh, x, use_reentrant=True)), **CALL, train=True)
+    with pytest.raises(mw.MeshwrightError, match="cannot keep the backward of Scaled, since it takes a"):
+        mw.plan(Net(lambda x: Scaled.apply(x, 2j)[0]), **CALL, train=True)
 
 
 @pytest.mark.parametrize(

@@ -187,3 +187,14 @@ def test_a_checkpoint_of_format_version_1_opens(tmp_path):
         training_on(1, model, {"input": torch.ones(2, 2)}, work),
         ({"step": 1}, weight, torch.full((3, 2), 0.1), 0.5),
     )
+
+
+def test_groups_by_the_number_of_dims_resume_in_a_pipeline(tmp_path):
+    def work(model):
+        groups = [[each for each in model.parameters() if (each.ndim > 1) == flag] for flag in (True, False)]
+        optimizer = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}])
+        train(model, BATCHES[:1], optimizer)
+        mw.save(tmp_path, model, optimizer, "saved")
+        return mw.load(tmp_path, model, optimizer), len(groups[0])
+
+    assert on("pipeline", work) == [("saved", 10)] * 2

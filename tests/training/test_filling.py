@@ -86,6 +86,7 @@ class Evil:
         ({"weights": {"0.weight": torch.ones(3), "0.bias": torch.ones(3)}}, "0.running_mean is on `meta`"),
         ({"weights": {"0.weight": torch.ones(4)}}, r"0.weight has shape \[4\]"),
         ({"weights": {"other": torch.ones(3)}}, "holds other, which the model lacks"),
+        ({"init": lambda module: module.to_empty(device="cpu", recurse=False)}, "left 0.weight"),
         ({"weights": "evil.pt"}, "holds more than tensors"),
         ({"weights": "absent.pt"}, "does not exist"),
         (

@@ -103,3 +103,48 @@ def test_a_plan_counts_the_whole_batch_and_whole_inputs_are_one_part():
     plan = mw.plan(nn.Linear(3, 3), (torch.ones(2, 3),), mesh=mw.Mesh(dp=4), inputs="local")
     assert plan.ops[0].inputs[0].shape == (8, 3)
     assert training_on(2, nn.Linear(3, 3), {"input": torch.ones(2, 3)}, mw.data_shard) == [(0, 1)] * 2
+
+
+class Pooled(nn.Module):
+    """At first its loss is the same for any input."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(20, 8), nn.Linear(8, 3)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, ids, prototypes=None):
+        scores = self.head(self.embed(ids).mean(1))
+        scores = scores if prototypes is None else scores @ prototypes.T
+        return nn.functional.cross_entropy(scores, ids[:, 0] % 2)
+
+
+def test_harmful_padding_shows_in_the_gradients_also_under_autocast():
+    def work(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            model(torch.ones(2, 3 + 6 * mw.data_shard(model)[0], dtype=torch.long))
+
+    with pytest.raises(mw.MeshwrightError, match="padding them to one length would change"):
+        training_on(2, Pooled(), {"ids": torch.ones(2, 3, dtype=torch.long)}, work, inputs="local")
+
+
+def test_a_shared_table_with_as_many_rows_as_the_batch_is_not_joined():
+    def work(model, count):
+        return model(torch.full((2, 3), mw.data_shard(model)[0]), torch.ones(count, 3))
+
+    example = {"ids": torch.ones(2, 3, dtype=torch.long), "prototypes": torch.ones(4, 3)}
+    losses = training_on(2, Pooled(), example, lambda model: work(model, 4), inputs="local")
+    assert_close(losses[0], torch.tensor(4.0).log())
+    with pytest.raises(mw.MeshwrightError, match=r"shape \[2, 3\] has as many rows as the batch"):
+        training_on(2, Pooled(), example, lambda model: work(model, 2), inputs="local")
+
+
+def test_a_mask_that_is_the_same_on_all_ranks_is_still_part_of_the_batch():
+    whole = zoo.batch("bert", rows=4)
+    whole["attention_mask"] = whole["attention_mask"][1:3].repeat(2, 1)
+
+    def work(model):
+        return model(**rows_of(whole, [slice(2), slice(2, 4)][mw.data_shard(model)[0]])).loss
+
+    results = training_on(2, zoo.build("bert"), rows_of(whole, slice(2)), work, inputs="local")
+    assert_all_equal(results, zoo.build("bert")(**whole).loss)

@@ -198,3 +198,25 @@ def test_the_original_may_train_beside_the_copy():
         assert_close(train(split, BATCHES, optimizer), expected)
 
     training_on(1, model, BATCHES[0], both)
+
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.2, 0.2)
+        return super().forward(x).square().mean()
+
+
+def test_a_weight_that_forward_clamps_still_learns():
+    model, batches = Clamped(4, 4).double(), [{"x": torch.randn(4, 4).double()}] * 2
+    results = training_on(2, model, batches[0], lambda split: train(split, batches), strategy="fsdp")
+    assert_all_equal(results, train(model, batches), 1e-12)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_models_own_checkpointing_becomes_recomputation(reentrant):
+    model, batches = zoo.build("gpt2"), zoo.batches("gpt2")[:1]
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    ((result, source),) = training_on(1, model, batches[0], lambda m: (train(m, batches), mw.program_of(m)))
+    assert_all_equal([result], train(model, batches))
+    assert source.count("local_recomputed(") >= 2

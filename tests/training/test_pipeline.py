@@ -89,6 +89,8 @@ def test_stages_from_annotations_with_a_connection_that_skips_some(mesh, search)
         (lambda h, y: (h - y).square().mean().sqrt(), "sqrt"),
         (lambda h, y: h.mean() * (h * y).mean(), "mul"),
         (lambda h, y: (h @ y.T).logsumexp(1).mean(), "mixes the rows"),
+        (lambda h, y: nn.functional.cross_entropy(h.T, torch.ones(4, dtype=torch.long)), "mixes the rows"),
+        (lambda h, y: nn.functional.embedding(torch.ones(4, dtype=torch.long), h).sum(), "mixes the rows"),
         (lambda h, y: (h - h.mean(0)).square().mean(), "sub"),
         (lambda h, y: h[y[:, 0] > y[:, 0].min()].sum(), "depends on a tensor's values"),
     ],
@@ -96,6 +98,25 @@ def test_stages_from_annotations_with_a_connection_that_skips_some(mesh, search)
 def test_a_loss_is_summed_over_micro_batches_only_where_that_is_right(loss, warns):
     model = Annotated([mw.Mesh.of([rank], ("pp",)) for rank in (0, 1)], loss).double()
     check(model, regression(), mw.Mesh(pp=2), warns, microbatches=3)
+
+
+def test_a_returned_cache_does_not_stop_micro_batches():
+    model = zoo.build("llama")
+    model.config.use_cache = True
+    check(model, zoo.batches("llama")[:1], strategy="pipeline")
+
+
+def test_gradients_are_summed_over_the_data_axis_once_a_step():
+    batch = zoo.batch("small", rows=8)
+
+    def work(model):
+        mw.forward_backward(model, **batch)
+        return mw.program_of(model)
+
+    sources = training_on(
+        mw.Mesh(pp=2, dp=2), zoo.build("small"), batch, work, strategy={"pp": "pipeline", "dp": "data"}
+    )
+    assert not any("sums_blocks" in source for source in sources) and "blocks_0_1_weight" in sources[0]
 
 
 def test_batch_norm_is_refused_in_training_mode_only():

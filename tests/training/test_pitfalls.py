@@ -1,9 +1,12 @@
 """Each habit from one device gives the one-device result, or an error that names the right call."""
 
+import functools
+
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import get_total_norm
 
 import meshwright as mw
 from meshwright.checking.threads import run_ranks
@@ -57,7 +60,7 @@ def rank_of(model):
     ("misuse", "message"),
     [
         (lambda m: torch.nn.utils.clip_grad_norm_(m.parameters(), 1.0), r"meshwright\.clip_grad_norm_"),
-        (lambda m: torch.nn.utils.get_total_norm([m.embed.weight.grad]), r"meshwright\.clip_grad_norm_"),
+        (lambda m: get_total_norm([m.embed.weight.grad]), r"meshwright\.clip_grad_norm_"),
         (
             lambda m: torch.optim.Adafactor(m.parameters()).step(),
             "Adafactor does not update each .* torch.optim.AdamW",
@@ -104,11 +107,21 @@ def test_other_optimizers_work_where_they_can(strategy, make):
     )
 
 
-def test_an_optimizer_that_was_built_before_is_refused():
+@pytest.mark.parametrize("way", ["plain", "with old gradients", "with a closure"])
+def test_an_optimizer_that_was_built_before_is_refused(way):
     model = zoo.build("small")
     optimizer = torch.optim.AdamW(model.parameters())
+    if way == "with old gradients":
+        model(**BATCHES[0])["loss"].backward()
+
+    def work(split):
+        for _ in range(2):
+            step = functools.partial(mw.forward_backward, split, **BATCHES[0])
+            optimizer.step(step) if way == "with a closure" else (step(), optimizer.step())
+            split.zero_grad()
+
     with pytest.raises(mw.MeshwrightError, match="Build the optimizer after parallelize"):
-        training_on(1, model, BATCHES[0], lambda split: train(split, BATCHES, optimizer))
+        training_on(1, model, BATCHES[0], work)
 
 
 def test_the_trainer_is_refused(tmp_path):

@@ -4,8 +4,9 @@ import copy
 
 import peft
 import pytest
+import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import meshwright as mw
 from tests.hf.tiny import on_ranks, save_tiny
@@ -104,3 +105,20 @@ def test_an_adapter_that_cannot_be_used_is_refused(tmp_path, monkeypatch, adapte
     peft.get_peft_model(zoo.build("llama"), peft.LoraConfig()).save_pretrained("other")
     with pytest.raises(mw.MeshwrightError, match=message):
         on_ranks(1, "base", id, adapter=adapter)
+
+
+def test_a_checkpoint_trains_as_its_own_class_or_under_a_new_head(tmp_path):
+    whole, batch = zoo.build("bert"), zoo.batch("bert")
+    whole.save_pretrained(tmp_path)
+    assert_all_equal(
+        on_ranks(2, tmp_path, lambda model: model(**batch).loss, train=True), whole(**batch).loss
+    )
+
+    def work(model):
+        return train(model, [batch | {"labels": torch.arange(5) % 3}])
+
+    options = {"model_class": AutoModelForSequenceClassification, "num_labels": 3}
+    with pytest.warns(UserWarning, match="lacks bert.pooler.dense.weight, .* classifier.bias"):
+        first, second = on_ranks(2, tmp_path, work, train=True, strategy="data", **options)
+    assert_all_equal([first], second, 0)
+    assert first[1]["classifier.weight"].shape == (3, 24) and first[0][0][0] == pytest.approx(1.1, abs=0.1)

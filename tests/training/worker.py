@@ -48,6 +48,8 @@ def every_strategy(folder):
     if mw.rank() == 0:
         with pytest.raises(mw.MeshwrightError, match="must be called on every rank, and rank 1"):
             mw.save(folder, model, timeout=0.2)
+        with pytest.raises(mw.MeshwrightError, match="full_state_dict must be called on every rank"):
+            mw.full_state_dict(model, rank=0, timeout=0.2)
     dist.barrier()
     mw.save(folder, model)
 

@@ -111,6 +111,7 @@ def assemble(
         modules=recording.modules,
         axes=recorder.mesh._axes,
         batch_norm=recorder.batch_norm,
+        checkpoints=recorder.checkpoints,
     )
 
 

@@ -20,7 +20,7 @@ def canonical(op: Op) -> Op:
     names = {op.kind.removeprefix("aten."), op.target.removeprefix("aten.")}
     result = op.results[0]
     source, dtype = op.args.get("self"), Constant(result.dtype)
-    if names & _RESHAPES:
+    if names & _RESHAPES or (names & {"slice", "narrow"} and op.inputs[0].shape == result.shape):
         return op.replace(target="aten.reshape.default", args={"self": source, "shape": Items(result.shape)})
     if names & {"expand", "expand_as", "broadcast_to"}:
         return op.replace(target="aten.expand.default", args={"self": source, "size": Items(result.shape)})

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import torch
 from torch.autograd.function import _SingleLevelFunction
+from torch.utils import checkpoint
 
 from meshwright.capture.effects import tensors_in
 from meshwright.capture.recorder import Recorder, current_recorder
@@ -42,19 +43,36 @@ _LIBRARY.impl("autograd_function", _call, "CompositeImplicitAutograd")
 
 @contextlib.contextmanager
 def keeping_backwards() -> Iterator[None]:
-    """`Function.apply` goes on to its base class, also where the model has stored it under another name."""
+    """`Function.apply` goes on to its base class, also where the model has stored it under another name.
+
+    What the model checkpoints is recorded like the rest, and the plan recomputes its blocks instead.
+    """
     base: Any = _SingleLevelFunction
     base.apply = classmethod(_apply)
+    checkpointing = checkpoint._checkpoint_without_reentrant_generator
+
+    def inlined(*args: Any, **kwargs: Any) -> Iterator[None]:
+        if (recorder := current_recorder()) is None:
+            yield from checkpointing(*args, **kwargs)
+        else:
+            recorder.checkpoints = True
+            yield
+
+    checkpoint._checkpoint_without_reentrant_generator = cast(Any, inlined)
     try:
         yield
     finally:
         del base.apply
+        checkpoint._checkpoint_without_reentrant_generator = checkpointing
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     recorder, apply = current_recorder(), super(_SingleLevelFunction, function).apply
     if recorder is None or not recorder.train:
         return apply(*args, **kwargs)
+    if function is checkpoint.CheckpointFunction:
+        recorder.checkpoints = True
+        return args[0](*args[2:])
     tensors = [each for each in args if isinstance(each, torch.Tensor)]
     start, before = len(recorder.calls), [recorder.tensor(each) for each in tensors]
     recorder.train = False

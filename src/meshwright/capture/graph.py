@@ -78,6 +78,8 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
     """Those that the marks refer to, if the annotations' sub-meshes are not slices of the given mesh."""
     batch_norm: str = ""
     """Where the model first normalises by the statistics of a batch."""
+    checkpoints: bool = False
+    """The model uses `torch.utils.checkpoint`, and so asks for recomputation."""
 
     @functools.cached_property
     def needs_gradient(self) -> frozenset[str]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
+from torch.utils._pytree import tree_map_only
 
 from meshwright.capture.fakes import CPU, Fakes
 from meshwright.capture.frames import location
@@ -83,7 +84,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.mesh, self.train, self.chunk = mesh, train, 0
         self.owners: tuple[int, ...] = ()
-        self.batch_norm = ""
+        self.batch_norm, self.checkpoints = "", False
         self._spreads_batch = spreads_batch
         self.symbols = Symbols(fixed_sizes)
         self.fakes = Fakes(self.symbols)
@@ -176,6 +177,12 @@ class Recorder(TorchDispatchMode):
         if spelled_out := with_plain_sums(operator, named, self._spreads_batch):
             with self:
                 return spelled_out()
+        if self.train and not torch.is_grad_enabled() and torch.Tag.inplace_view not in operator.tags:
+            learners = [
+                each for each in written_by(operator, named) if each is not None and self.tensor(each).learns
+            ]
+            if learners:
+                return self._write_unseen(operator, named, learners)
         named = {name: self._prepare(arg) for name, arg in named.items()}
         fakes = [leaf for leaf in _leaves(named) if isinstance(leaf, torch.Tensor)]
         call = Call(operator, {name: self._freeze(arg) for name, arg in named.items()}, [], *self._location())
@@ -214,6 +221,14 @@ class Recorder(TorchDispatchMode):
         if self.train and not torch.is_grad_enabled():
             self.cut_gradients(as_list(result))
         return result
+
+    def _write_unseen(self, operator: Any, named: dict[str, Any], targets: list[torch.Tensor]) -> Any:
+        """A write under `no_grad` changes the values, and leaves the way of their gradient as it was."""
+        aliases = {id(each): self._alias(aten.detach.default, each, in_place=False) for each in targets}
+        originals = {id(aliases[id(each)]): each for each in targets}
+        with self:
+            result = operator(**tree_map_only(torch.Tensor, lambda each: aliases.get(id(each), each), named))
+        return tree_map_only(torch.Tensor, lambda each: originals.get(id(each), each), result)
 
     def cut_gradients(self, results: list[Any]) -> None:
         """For work under `no_grad`."""

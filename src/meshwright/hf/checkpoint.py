@@ -27,16 +27,20 @@ class _Part(NamedTuple):
     source: Source
 
 
-def match(model: Any, stored: Mapping[str, Source], name: str) -> dict[str, Source]:
-    """A source for each parameter, and for each buffer that the checkpoint holds."""
+def match(model: Any, stored: Mapping[str, Source], name: str, new_head: bool = False) -> dict[str, Source]:
+    """A source for each parameter, and for each buffer that the checkpoint holds.
+
+    With `new_head`, the parameters that lie outside the base model, or in its pooler, may lack one.
+    """
     found, unexpected = _convert(model, stored)
     _untie_what_differs(model, found)
     expected = model.state_dict(keep_vars=True)
     by_tensor = {id(expected[key]): (key, source) for key, source in found.items() if key in expected}
-    sources = {}
+    sources, body = {}, set(map(id, model.base_model.parameters()))
     for own_name, tensor in named_weights(model).items():
         if id(tensor) not in by_tensor:
-            if isinstance(tensor, torch.nn.Parameter):
+            is_new = new_head and (id(tensor) not in body or ".pooler." in own_name)
+            if isinstance(tensor, torch.nn.Parameter) and not is_new:
                 raise _mismatch(name, f"it has no {own_name}")
             continue
         key, source = by_tensor[id(tensor)]

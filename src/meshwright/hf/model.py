@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 import zlib
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from transformers import Cache, DynamicCache, StoppingCriteriaList
@@ -14,13 +14,13 @@ from transformers.cache_utils import DynamicLayer
 
 from meshwright.capture.call import State
 from meshwright.capture.graph import bytes_of
-from meshwright.errors import MeshwrightError, RankError, ShardingError
+from meshwright.errors import MeshwrightError, RankError
 from meshwright.hf.adapter import Adapter
 from meshwright.runtime.engine import Engine
-from meshwright.runtime.exporting import WAIT_SECONDS, SavesPretrained, export
+from meshwright.runtime.exporting import SavesPretrained, export
 from meshwright.runtime.local_batch import Call
 from meshwright.runtime.module import call_split, engine_of
-from meshwright.runtime.world import World
+from meshwright.runtime.world import WAIT_SECONDS, World
 
 
 def _is_counter(owner: object, attribute: str) -> bool:
@@ -98,9 +98,6 @@ class SplitPretrainedModel(SavesPretrained):
         else:
             write = functools.partial(adapter.write, **options)
             export(self, save_directory, timeout, write, adapter.names.__contains__)
-
-    def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ShardingError("A plan decides what is recomputed. Use from_pretrained(..., recompute=True).")
 
 
 class _AgreedCriteria(StoppingCriteriaList):

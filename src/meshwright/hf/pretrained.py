@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import os
+import warnings
+from collections.abc import Container
 from importlib.metadata import version
 from typing import Any
 
@@ -22,10 +24,10 @@ from meshwright.hf.model import STATE, SplitPretrainedModel, context_length
 from meshwright.hf.repository import HUB_OPTIONS, Repository
 from meshwright.planning.options import Options
 from meshwright.progress import Progress
-from meshwright.runtime import job
+from meshwright.runtime import filling, job
 from meshwright.runtime.local_batch import shard_of
 from meshwright.runtime.module import engine_of
-from meshwright.runtime.parallelize import parse_options, planner_for, search_once, split
+from meshwright.runtime.parallelize import first_ranks, parse_options, planner_for, search_once, split
 from meshwright.runtime.sources import Source
 from meshwright.runtime.world import World
 from meshwright.sharding.mesh import Mesh
@@ -34,6 +36,7 @@ _EXAMPLE_TOKENS = 4
 """Generating is mostly steps of few tokens, so the search minimises the time of a short call."""
 _DEFAULT_SEQ = 256
 _MODEL_SETTINGS = ("attn_implementation", "experts_implementation")
+_HEAD_SETTINGS = ("num_labels", "id2label", "label2id", "problem_type")
 
 
 def from_pretrained(
@@ -79,6 +82,7 @@ def load(
         if size is not None and (not isinstance(size, int) or size < 1):
             raise PlanError(f"{name}={size!r} is not a size. Use a whole number from 1 up.")
     settings = {name: options.pop(name) for name in _MODEL_SETTINGS if name in options}
+    head = {name: options.pop(name) for name in _HEAD_SETTINGS if name in options}
     progress = Progress(shown and world.rank == 0)
     has_bfloat16 = world.supports_bfloat16()
 
@@ -90,8 +94,12 @@ def load(
         config = repository.config()
         stored = repository.tensors()
         chosen = skeleton.choose_dtype(dtype, config, stored, has_bfloat16)
-        model = skeleton.build(repository, config, chosen, model_class, **settings).train(parsed.train)
-        sources = checkpoint.match(model, stored, repository.name)
+        for name, value in head.items():
+            setattr(config, name, value)
+        kind = model_class or (skeleton.saved_class(config) if parsed.train else None)
+        model = skeleton.build(repository, config, chosen, kind, **settings).train(parsed.train)
+        sources = checkpoint.match(model, stored, repository.name, parsed.train and model_class is not None)
+        sources |= _new_head(world, model, sources)
         if adapter is None:
             return model, sources, None
         lora = Adapter(model, adapter, parsed.train)
@@ -119,6 +127,19 @@ def load(
         engine.planned_batch = None
     planner.progress = Progress()  # a later capture must not write into the middle of streamed text
     return model
+
+
+def _new_head(world: World, model: Any, stored: Container[str]) -> dict[str, Source]:
+    """The parameters that the checkpoint lacks start as transformers would start them."""
+    sources = {}
+    for name, parameter in model.named_parameters():
+        if name not in stored:
+            path, _, own = name.rpartition(".")
+            (make,) = filling.initialized(model.get_submodule(path), model._init_weights, [own]).values()
+            sources[name] = first_ranks(world, parameter, make)
+    if sources and world.rank == 0:
+        warnings.warn(f"The checkpoint lacks {', '.join(sources)}, which start at random.", stacklevel=1)
+    return sources
 
 
 def _for_generating(options: Options) -> Options:

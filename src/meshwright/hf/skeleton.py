@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, initialization
 from transformers.core_model_loading import build_glob_alternation
@@ -62,6 +63,14 @@ def build(repository: Repository, config: Any, dtype: torch.dtype, model_class: 
         model.generation_config = repository.generation_config()
         model.generation_config.cache_implementation = None  # a choice of speed, which changes no token
     return model.eval()
+
+
+def saved_class(config: Any) -> Any:
+    """The class that a checkpoint was saved from, if it has a head other than a causal language model's."""
+    name = str(next(iter(config.architectures or ()), ""))
+    is_other = "For" in name and name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    is_causal = name.endswith("ForConditionalGeneration") and not config.is_encoder_decoder
+    return getattr(transformers, name, None) if is_other and not is_causal else None
 
 
 def _without_values(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:

@@ -49,8 +49,10 @@ class DifferentiableGroup(Group):
         return _paired(tensor, self._inner.owe, _same)
 
     def broadcast(self, tensor: Tensor, owner: int, shape: Sequence[int]) -> Tensor:
-        inner = self._inner
-        return _paired(tensor, lambda x: inner.broadcast(x, owner, shape), lambda x: inner.keep(x, owner))
+        inner, own = self._inner, tensor.shape
+        return _paired(
+            tensor, lambda x: inner.broadcast(x, owner, shape), lambda x: inner.keep(x, owner).reshape(own)
+        )
 
     def keep(self, tensor: Tensor, owner: int) -> Tensor:
         inner, shape = self._inner, tensor.shape

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from meshwright.lowering.buckets import ENTER, bucketed
@@ -37,16 +37,20 @@ def localize(
     rank: int,
     layouts: Sequence[Layout | None] | None = None,
     seeded: bool = False,
+    unsummed: Collection[str] = (),
 ) -> RankGraph:
-    """`layouts` are those of the outputs. With `seeded`, random operators draw from the call's `SEED`."""
-    graph, lowering = placed.graph, _Lowering(placed, mesh, rank, seeded)
+    """`layouts` are those of the outputs. With `seeded`, random operators draw from the call's `SEED`.
+
+    The caller sums the gradients of the `unsummed` parameters.
+    """
+    graph, lowering = placed.graph, _Lowering(placed, mesh, rank, seeded, unsummed)
     inputs = tuple(lowering.local(value, placed.sources[value.name]) for value in graph.inputs)
     # State that is both split and written in place is gathered for the call, and written back after it.
     borrowed = {value: shard for value, shard in zip(graph.inputs, inputs) if value.name in graph.written}
     borrowed = {value: shard for value, shard in borrowed.items() if splits(placed.sources[value.name])}
     for value in borrowed:
         lowering.hold_whole(value)
-    stretches = recomputed(graph) if graph.train and placed.execution.recompute else []
+    stretches = recomputed(graph) if placed.recomputes else []
     starts = {index: stretch.start for stretch in stretches for index in stretch}
     for index, (op, choice) in enumerate(placed.steps()):
         if starts.get(index, index) == index:
@@ -86,7 +90,10 @@ class _Gathered(NamedTuple):
 
 
 class _Lowering:
-    def __init__(self, placed: Placed, mesh: Mesh, rank: int, seeded: bool) -> None:
+    def __init__(
+        self, placed: Placed, mesh: Mesh, rank: int, seeded: bool, unsummed: Collection[str]
+    ) -> None:
+        self._summed = placed.graph.needs_gradient.difference(unsummed)
         self.segments = [Segment([])]
         self.learning = set(placed.graph.needs_gradient)
         self._mesh, self._at, self._graph, self._seeded = mesh, mesh.coordinates(rank), placed.graph, seeded
@@ -136,7 +143,7 @@ class _Lowering:
         }
         if any(value.name in learning for value in op.results):
             for slot, value in enumerate(op.inputs):
-                if value.name in learning and (axes := entering_axes(choice, slot)):
+                if value.name in self._summed and (axes := entering_axes(choice, slot)):
                     inputs[slot] = self._enter(inputs[slot], axes)
         start = len(self.ops)
         self._compute(op, choice, inputs)

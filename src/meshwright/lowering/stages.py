@@ -10,7 +10,7 @@ from meshwright.capture.cleanup import without_unused
 from meshwright.lowering.localize import localize
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.planning.microbatches import Division
-from meshwright.planning.placed import Choice, Placed
+from meshwright.planning.placed import Choice, Placed, entering_axes
 from meshwright.planning.stages import stages_of, unstaged
 from meshwright.sharding.layout import local_shape, replicated
 from meshwright.sharding.mesh import Mesh
@@ -42,10 +42,12 @@ class Shared:
 class Stages:
     prelude: RankGraph
     own: dict[int, RankGraph]
-    """By stage. Their inputs are the prelude's outputs, shared parameters, and links."""
+    """By stage. Their inputs are the prelude's outputs, shared and unsummed parameters, and links."""
     output_names: dict[int, list[str]]
     links: list[Link]
     shared: list[Shared]
+    unsummed: dict[str, tuple[int, ...]]
+    """The parameters whose gradients are summed once for the whole step, and along which axes."""
     loss: Value
     loss_stage: int
     chunks: int
@@ -90,7 +92,11 @@ def lower_stages(
             learns = any((value.name, stage) in flows for stage in users[value])
             shared.append(Shared(local(value), owner if isinstance(owner, int) else None, learns))
     parameters = {value.name for value in graph.parameters}
-    held = parameters - {each.value.name for each in shared}
+    mine = {value.name for value, stages in users.items() if any(each % parts == position for each in stages)}
+    lent = {each.value.name for each in shared}
+    summable = (mine & {name for name, _ in flows}) - lent
+    unsummed = {name: axes for name, axes in _plain_sums(body).items() if name in summable}
+    held = parameters - lent - unsummed.keys()
 
     own, names, given = {}, {}, dict[Value, None]()
     for stage in (each for each in sorted(steps) if each % parts == position):
@@ -109,14 +115,27 @@ def lower_stages(
         ).replace(sources=layouts)
         wanted = [*(layouts[value.name] for value in outputs), whole]
         names[stage] = [*(value.name for value in outputs), loss.name]
-        own[stage] = localize(part, mesh, rank, wanted, seeded)
+        own[stage] = localize(part, mesh, rank, wanted, seeded, unsummed)
 
     ops = without_unused(division.prelude, given)
     prelude = placed.with_graph(
         [(op, (whole,) * len(op.tensors)) for op in ops], outputs=tuple(given), train=False
     )
     first = localize(prelude, mesh, rank, [whole] * len(given), seeded)
-    return Stages(first, own, names, links, shared, loss, makers[loss.name], max(numbers) // parts + 1)
+    return Stages(
+        first, own, names, links, shared, unsummed, loss, makers[loss.name], max(numbers) // parts + 1
+    )
+
+
+def _plain_sums(body: Placed) -> dict[str, tuple[int, ...]]:
+    """The parameters that are used as they are stored, always in work that is split along the same axes."""
+    ways: dict[str, set[tuple[int, ...]]] = {value.name: set() for value in body.graph.parameters}
+    for op, choice in body.steps():
+        for slot, value in enumerate(op.inputs):
+            if value.name in ways:
+                is_stored = choice[slot] == body.sources[value.name]
+                ways[value.name].add(entering_axes(choice, slot) if is_stored else ())
+    return {name: min(axes) for name, axes in ways.items() if len(axes) == 1 and all(axes)}
 
 
 def _gradient_flows(body: Placed, stages: Sequence[int], loss: Value) -> set[tuple[str, int]]:

@@ -36,7 +36,7 @@ _UNKNOWN_SIZE = 16
 """Assumed for a size that depends on a tensor's values."""
 _BACKWARD = 2
 """A backward pass does about twice the work of the forward one."""
-_PRODUCTS = ("aten.linear", "aten.mm", "aten.addmm", "aten.matmul")
+_RIGHT_FACTORS = {"aten.linear": "weight", "aten.mm": "mat2", "aten.addmm": "mat2", "aten.matmul": "other"}
 
 
 def _nominal(name: str, flops: float, memory: float, link: float, operator_seconds: float) -> Profile:
@@ -203,9 +203,17 @@ def gradient_sums(steps: Sequence[Step], layout: Layout, axes: Sequence[int]) ->
 
 
 def blocked_weights(graph: Graph, nz_weights: bool) -> frozenset[str]:
-    """The matrices that are kept in Ascend's FRACTAL_NZ."""
-    factors = {v.name for op in graph.ops if nz_weights and op.kind in _PRODUCTS for v in op.inputs}
-    for op in reversed(graph.ops):
-        factors.update([op.inputs[0].name] if op.mark and op.results[0].name in factors else ())
-    matrices = (value for value in graph.parameters if value.ndim == 2 and value.dtype in NZ_DTYPES)
-    return frozenset(value.name for value in matrices if value.name in factors)
+    """The matrices that are kept in Ascend's FRACTAL_NZ: those that only ever multiply from the right."""
+    matrices = (
+        value for value in graph.parameters if nz_weights and value.ndim == 2 and value.dtype in NZ_DTYPES
+    )
+    origins = {value.name: value.name for value in matrices}
+    factors, others = set[str](), set[str]()
+    for op in graph.ops if origins else ():
+        for value in (each for each in op.inputs if each.name in origins):
+            if op.mark:
+                origins[op.results[0].name] = origins[value.name]
+            else:
+                is_factor = op.args.get(_RIGHT_FACTORS.get(op.kind, "")) == value
+                (factors if is_factor else others).add(origins[value.name])
+    return frozenset(factors - others)

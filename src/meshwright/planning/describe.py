@@ -100,9 +100,7 @@ def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Sum
         costs.compute_seconds(rule_for(op), choice, any(value.name in learns for value in op.results))
         for op, choice in placed.steps()
     ]
-    repeated = (
-        {index for stretch in recomputed(graph) for index in stretch} if placed.execution.recompute else ()
-    )
+    repeated = {index for stretch in recomputed(graph) for index in stretch} if placed.recomputes else ()
     for index in repeated:
         seconds[index] += costs.compute_seconds(rule_for(graph.ops[index]), placed.choices[index])
     overlap = Overlap.of(placed, costs)
@@ -113,14 +111,11 @@ def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Sum
     makers = {value.name: op for op in graph.ops for value in op.results}
     collectives = []
     for move in moves(placed, mesh):
-        times = 1 + (
-            move.position in repeated and not move.is_backward and move.value.name not in graph.weightlike
-        )
-        times *= (
-            overlap.microbatches
-            if move.value.name in graph.weightlike and move.step.axis != overlap.axis
-            else 1
-        )
+        # A weight is gathered for each micro-batch, and an activation again where it is recomputed.
+        if move.value.name in graph.weightlike:
+            times = overlap.microbatches if move.step.kind in ("all-gather", "reduce-scatter") else 1
+        else:
+            times = 1 + (move.position in repeated and not move.is_backward)
         taken = costs.step_seconds(move.value, move.step) * times * share
         if not move.step.communicates:
             compute += taken

@@ -92,7 +92,7 @@ class _Timeline:
         self._owners, self._overlap = _owners(graph), Overlap.of(placed, costs)
         self._uses = {self._owner(v): index for index, op in enumerate(graph.ops) for v in op.tensors}
         self._uses |= {self._owner(value): count for value in gathered_outputs(graph)}
-        stretches = recomputed(graph) if placed.execution.recompute else []
+        stretches = recomputed(graph) if placed.recomputes else []
         self._stretch_of = {index: stretch for stretch in stretches for index in stretch}
         # For each value that backward needs, the moment when it is done with it.
         self._saved: dict[str, int] = {}

@@ -20,6 +20,7 @@ from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.op import Items, Op, Value
 from meshwright.sharding.rule import Strategy
 from meshwright.sharding.rules import rule_for
+from meshwright.sharding.rules.elementwise import is_tagged_pointwise
 from meshwright.sharding.sizes import Expr, Symbol, symbols
 
 _AFFINE = "add sub rsub neg reshape permute expand select slice sum mean clone contiguous to stack cat alias"
@@ -110,6 +111,11 @@ class _Rows:
         op = op.with_args(
             **{name: self._of_whole(arg) for name, arg in op.args.items() if name not in shapes}
         )
+        # A rank is told where its part of a table or of the classes begins, and a micro-batch is not.
+        is_summed = not isinstance(strategy[-1], Split) and any(isinstance(each, Split) for each in strategy)
+        uses_count = any(WHOLE_BATCH in symbols(leaf) for leaf in op.leaves())
+        if (is_summed and rule_for(op).contiguous_sum) or (uses_count and not is_tagged_pointwise(op)):
+            raise _Obstacle(op, "mixes the rows of the batch")
         if strategy[-1] != PARTIAL or PARTIAL in have or op.kind == "aten.mean":
             return [(op, choice)]
         total = op.results[0]

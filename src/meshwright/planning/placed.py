@@ -57,6 +57,10 @@ class Placed(msgspec.Struct, frozen=True, dict=True):
         graph = msgspec.structs.replace(self.graph, ops=tuple(op for op, _ in steps), **changes)
         return self.replace(graph=graph, choices=tuple(choice for _, choice in steps))
 
+    @property
+    def recomputes(self) -> bool:
+        return self.graph.train and (self.execution.recompute or self.graph.checkpoints)
+
     def on(self, mesh: Mesh) -> Mesh:
         """The mesh that the layouts refer to, for the one that the user gave."""
         return mesh._finer(self.graph.axes)._dealing(self.proportions)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -41,19 +42,20 @@ def search(
     axis = options.execution(mesh).pipeline_axis
     if axis is not None and graph.train:
         refuse_batch_norm(graph)
-    attempts = []
+    attempts, started = [], time.monotonic()
     # Equal shards are the fastest, so unequal limits give unequal ones only where those do not fit.
     for proportions, by_memory in dict.fromkeys(
         [((), False), (_proportions(mesh, limits), axis is not None)]
     ):
         timing, sizing = (each.on(mesh._dealing(proportions)) for each in (costs, largest or costs))
         stages = [] if axis is None else balanced(graph, timing, axis, options.chunks, by_memory)
-        placed, needed = _Search(graph, space, timing, sizing, options, stages).run()
+        placed, needed = _Search(graph, space, timing, sizing, options, stages, started).run()
         if needed is None or limits is None or all(needed.peak <= limits):
             return placed
         attempts.append(needed)
     assert limits is not None
-    raise _too_little_memory(min(attempts, key=lambda each: max(each.peak / limits)), limits, mesh)
+    error = _too_little_memory(min(attempts, key=lambda each: max(each.peak / limits)), limits, mesh)
+    raise PlanError(f"{error} {_OUT_OF_TIME}") if _OUT_OF_TIME in placed.notes else error
 
 
 def given_layouts(graph: Graph, inputs: Sequence[Layout | None], costs: Costs) -> dict[str, Layout]:
@@ -68,7 +70,14 @@ class _Search:
     those at its own peak, and the program is solved again."""
 
     def __init__(
-        self, graph: Graph, space: Space, timing: Costs, sizing: Costs, options: Options, stages: list[int]
+        self,
+        graph: Graph,
+        space: Space,
+        timing: Costs,
+        sizing: Costs,
+        options: Options,
+        stages: list[int],
+        started: float,
     ) -> None:
         self._stages, self._strategies = stages, options.strategies_on(timing.mesh)
         self._graph, self._space, self._sizing, self._options = graph, space, sizing, options
@@ -77,7 +86,7 @@ class _Search:
             if options.search
             else Propagation(space, timing)
         )
-        self._problem = Problem(space, prices)
+        self._problem = Problem(space, prices, started)
 
     def run(self) -> tuple[Placed, Usage | None]:
         """The fastest plan that fits, or else the smallest."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -30,8 +31,9 @@ _End: TypeAlias = tuple[Layout, tuple[int, ...]]
 
 
 class Problem:
-    def __init__(self, space: Space, prices: Prices) -> None:
-        self.ran_out_of_time = False
+    def __init__(self, space: Space, prices: Prices, started: float) -> None:
+        """All solving ends `TIME_LIMIT_SECONDS` after `started`, by the monotonic clock."""
+        self.ran_out_of_time, self._deadline = False, started + TIME_LIMIT_SECONDS
         self._prices, self._is_large = prices, space.is_large
         self._objective: list[float] = []
         self._rows: list[Row] = []
@@ -61,9 +63,10 @@ class Problem:
         return self._solve(objective.tolist(), self._rows, _GAP_UNDER_A_LIMIT)
 
     def _solve(self, objective: list[float], rows: list[Row], gap: float) -> dict[Node, Choice] | None:
-        values, timed_out = _optimize(
-            objective, self._integers, rows, gap if len(self._picks) > _EXACT_NODES else _GAP
-        )
+        # No solve takes all the time that is left, since the next one may be needed for a plan that fits.
+        seconds = max(self._deadline - time.monotonic(), 0.0) / (2 if self._limits else 1.5)
+        gap = gap if len(self._picks) > _EXACT_NODES else _GAP
+        values, timed_out = _optimize(objective, self._integers, rows, gap, seconds)
         self.ran_out_of_time |= timed_out
         if values is None:
             return None
@@ -125,13 +128,13 @@ class Problem:
 
 
 def _optimize(
-    objective: list[float], integers: int, rows: list[Row], gap: float
+    objective: list[float], integers: int, rows: list[Row], gap: float, seconds: float
 ) -> tuple[np.ndarray | None, bool]:
     """Minimises over variables from 0 to 1, of which the first `integers` are whole. Says if time ran out."""
     highs = highspy.Highs()
     for option, setting in {
         "output_flag": False,
-        "time_limit": TIME_LIMIT_SECONDS,
+        "time_limit": seconds,
         "mip_rel_gap": gap,
     }.items():
         highs.setOptionValue(option, setting)

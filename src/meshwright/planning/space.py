@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -20,7 +21,6 @@ from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.op import Op, Value
 from meshwright.sharding.rule import Rule, Strategy
 from meshwright.sharding.rules import rule_for
-from meshwright.sharding.sizes import quotient
 
 _SHARE_ABOVE_OPS = 200
 """Smaller graphs are solved operator by operator; in larger ones, repeated blocks share their choices."""
@@ -201,8 +201,9 @@ def _seeds(node: Node) -> Iterable[Strategy]:
         shape = node.tensors[0].shape
         yield from ((Split(dim, Cut.plain(size)),) for dim, size in enumerate(shape) if size not in (0, 1))
         for dim, size in enumerate(shape) if node.is_blocked else ():
-            if (blocks := quotient(size, BLOCK)) and blocks != 1:
-                yield (Split(dim, Cut(1, blocks, (BLOCK,))),)
+            # Units are equal, so of a size that is no multiple of a block, they are the nearest thing.
+            if isinstance(size, int) and 1 < (width := math.gcd(size, BLOCK)) < size:
+                yield (Split(dim, Cut(1, size // width, (width,))),)
     else:
         yield from zip(*node.choices[0])
 

@@ -21,7 +21,7 @@ from meshwright.runtime.programs import Workshop
 from meshwright.runtime.variant import Variant
 from meshwright.runtime.watch import Watch, named_weights
 from meshwright.runtime.world import World
-from meshwright.sharding.layout import Layout, is_whole, local_shape
+from meshwright.sharding.layout import Layout, is_absent, is_whole, local_shape
 from meshwright.sharding.sizes import evaluate
 
 _MOST_VARIANTS_OF_A_KIND = 32
@@ -147,6 +147,7 @@ class Engine:
         for value in self.searched.graph.parameters:
             layout = self.searched.sources[value.name]
             shape = local_shape(value.shape, layout, self.mesh, at)
+            shape = (0, *value.shape[1:]) if is_absent(layout, at) else shape
             if not is_whole(layout) and (
                 value.name not in weights or tuple(weights[value.name].shape) != shape
             ):

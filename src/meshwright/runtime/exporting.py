@@ -14,8 +14,8 @@ import torch
 from meshwright.errors import LoadError, MeshwrightError
 from meshwright.runtime.module import SplitModule, engine_of, giving_shards
 from meshwright.runtime.shards import gathered
+from meshwright.runtime.world import WAIT_SECONDS
 
-WAIT_SECONDS = 30.0
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -96,7 +97,8 @@ def initialized(
 @torch.no_grad()
 def _filled(init: Callable[..., Any], name: str, like: torch.Tensor) -> torch.Tensor:
     tensor = _blank(like)
-    result = init(name, tensor)
+    with _Blanking():
+        result = init(name, tensor)
     return _checked(name, result if isinstance(result, torch.Tensor) else tensor, like)
 
 
@@ -127,7 +129,7 @@ class _Steps:
                 is_parameter = isinstance(like, torch.nn.Parameter)
                 alive[name] = self._put(name, torch.nn.Parameter(blank, False) if is_parameter else blank)
             refresh_recurrent_layers(part)
-            with torch.no_grad():
+            with torch.no_grad(), _Blanking():
                 self._init(part)
             for name in used:
                 now = (table[key] for table, key in self._places[name])
@@ -162,7 +164,7 @@ def _uses(module: torch.nn.Module, init: Callable[..., Any]) -> list[list[str]]:
     """For each part: its own tensors, and those of others that `init` touches in a rehearsal on `meta`."""
     blanks = {name: each for name, each in named_weights(module).items() if each.is_meta}
     names = {tensor.untyped_storage()._cdata: name for name, tensor in blanks.items()}
-    uses: list[list[str]] = []
+    uses, places = list[list[str]](), _places(module)
 
     def note(leaves: Any) -> None:
         memories = (each.untyped_storage()._cdata for each in leaves if isinstance(each, torch.Tensor))
@@ -181,7 +183,18 @@ def _uses(module: torch.nn.Module, init: Callable[..., Any]) -> list[list[str]]:
         # An error of the function's own comes again in the real run.
         with torch.random.fork_rng([]), torch.no_grad(), contextlib.suppress(Exception), Noting():  # type: ignore[no-untyped-call]
             init(part)
+        for name in uses[-1]:  # it may have put real tensors in their place
+            for table, key in places[name]:
+                table[key] = blanks[name]
     return uses
+
+
+class _Blanking(TorchFunctionMode):
+    """For an `init` that begins with `to_empty`."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        return result.copy_(_blank(result)) if function in (torch.empty, torch.empty_like) else result
 
 
 def _blank(like: torch.Tensor) -> torch.Tensor:

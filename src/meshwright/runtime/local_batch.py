@@ -82,6 +82,11 @@ class LocalBatch:
     def rows_of(self, index: int) -> slice:
         return slice(sum(self.rows[:index]), sum(self.rows[: index + 1]))
 
+    def is_repeated(self, leaf: int) -> bool:
+        """Whether every rank passed the same tensor."""
+        first, *others = (self.tensors[leaf][self.rows_of(index)] for index in range(len(self.rows)))
+        return all(torch.equal(first, each) for each in others)
+
     def _exchange(self, world: World) -> list[list[tuple[list[int], bool]]]:
         leaves = self._flat.leaves
         kind = zlib.crc32(repr((self._tree, [(each.dtype, each.ndim) for each in leaves])).encode())

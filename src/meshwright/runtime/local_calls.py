@@ -6,6 +6,7 @@ import functools
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -13,6 +14,7 @@ from meshwright.capture.call import Arguments
 from meshwright.capture.graph import Graph
 from meshwright.errors import ShardingError
 from meshwright.lowering.entering import await_sums, enter
+from meshwright.planning.rows import inputs_by_rows
 from meshwright.runtime import padding
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.local_batch import Call, LocalBatch, shard_of
@@ -26,7 +28,8 @@ from meshwright.sharding.sizes import Symbol, evaluate, symbols
 class LocalCalls:
     def __init__(self, engine: Engine, axes: Sequence[int]) -> None:
         self._engine, self._axes = engine, axes
-        self._padding_tried: dict[Hashable, float] = {}
+        self._padding_tried: dict[Hashable, tuple[int, float]] = {}
+        self._groups: WeakKeyDictionary[Variant, list[set[int]]] = WeakKeyDictionary()
 
     def run(self, given: Call, part: str = "") -> Any:
         batch, call, variant, sizes = self._join(given, part)
@@ -75,16 +78,33 @@ class LocalCalls:
             raise ShardingError(
                 "With inputs='local' a call cannot carry a cache or write to its inputs. Use whole inputs."
             )
+        self._require_one_batch(batch, variant)
         share, index = max((padding.padded_share(batch, each), each) for each in range(len(batch.rows)))
         if share:
             padding.pad_labels(batch, variant.graph)
-            # A little padding changes little, so a good deal more is tried again.
-            if share > 2 * self._padding_tried.get((part, call.kind()), 0):
+            # It is tried again with much more padding, and ever more seldom as the weights change.
+            calls, most = self._padding_tried.get(kind := (part, call.kind()), (1, 0.0))
+            if share > 2 * most or calls.bit_count() == 1:
                 padding.require_harmless(batch, index, variant.graph, engine, part)
-                self._padding_tried[part, call.kind()] = share
+                most = max(most, share)
+            self._padding_tried[kind] = calls + 1, most
             call = engine.arguments(*batch.call())
             variant, sizes = engine.variant_for(call, part)
         return batch, call, variant, sizes
+
+    def _require_one_batch(self, batch: LocalBatch, variant: Variant) -> None:
+        """A table that all ranks share may have as many rows as the batch by chance."""
+        if variant not in self._groups:
+            self._groups[variant] = inputs_by_rows(variant.graph)
+        groups = [own for group in self._groups[variant] if (own := group & batch.shapes.keys())]
+        same = [group for group in groups if len(groups) > 1 and all(map(batch.is_repeated, group))]
+        if same and len(same) < len(groups):
+            raise ShardingError(
+                f"An input of shape {batch.shapes[min(same[0])][0]} has as many rows as the batch, but is "
+                "the same on every rank, and the model does not pair its rows with the batch's. If the "
+                "ranks share it, make it a buffer of the model; if it is part of the batch, use whole "
+                "inputs."
+            )
 
     def _own_part(
         self, tensor: Any, value: Any, batch: LocalBatch, is_dealt: bool, sizes: dict[int, int]

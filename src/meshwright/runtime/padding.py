@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from meshwright.capture.graph import Graph
 from meshwright.capture.tree import Flattener
@@ -44,23 +45,44 @@ def pad_labels(batch: LocalBatch, graph: Graph) -> None:
 
 
 def require_harmless(batch: LocalBatch, index: int, graph: Graph, engine: Engine, part: str) -> None:
-    padded, plain = list(batch.tensors), list(batch.tensors)
-    for leaf, shapes in batch.shapes.items():
-        padded[leaf] = batch.tensors[leaf][batch.rows_of(index)]
-        plain[leaf] = padded[leaf][tuple(map(slice, shapes[index]))].contiguous()
+    """Gradients are compared too: an untrained model's loss is about the same whatever it is given."""
     if graph.batch_norm or any(value.name in graph.written for value in graph.buffers):
         raise _changes_result(batch)
-    results = [Flattener(), Flattener()]
-    with torch.no_grad(), _in_eval_mode(engine.planner.module):
-        for flat, tensors in zip(results, (plain, padded)):
-            flat.describe(engine(*batch.call(tensors), part))
-    limit = max(_TOLERANCES.get(value.dtype, 1e-9) for op in graph.ops for value in op.results)
-    for expected, actual in zip(*(flat.leaves for flat in results)):
-        if expected.numel() and expected.shape[:1] == actual.shape[:1]:
-            expected, actual = expected.double(), actual[tuple(map(slice, expected.shape))].double()
-            scale = float(expected.nan_to_num(0, 0, 0).abs().max())
-            if not torch.allclose(actual, expected, rtol=0, atol=limit * scale, equal_nan=True):
-                raise _changes_result(batch)
+    padded = [tensor.detach() for tensor in batch.tensors]
+    plain = list(padded)
+    for leaf, shapes in batch.shapes.items():
+        padded[leaf] = padded[leaf][batch.rows_of(index)]
+        plain[leaf] = padded[leaf][tuple(map(slice, shapes[index]))].contiguous()
+    with torch.autocast(engine.world.device.type, enabled=False), _in_eval_mode(engine.planner.module):
+        expected, expected_norms = _outcome(engine, engine(*batch.call(plain), part), None)
+        actual, norms = _outcome(engine, engine(*batch.call(padded), part), expected)
+    assert engine.latest is not None
+    limit = max(_TOLERANCES.get(value.dtype, 1e-9) for op in engine.latest.graph.ops for value in op.results)
+    pairs = [(a, b) for a, b in zip(actual, expected) if a.shape == b.shape and b.numel()]
+    differs = any(
+        not torch.allclose(a, b, 0, limit * float(b.nan_to_num(0, 0, 0).abs().max()), equal_nan=True)
+        for a, b in (*pairs, (norms, expected_norms))
+    )
+    if any(flag for (flag,) in engine.world.numbers(differs)):
+        raise _changes_result(batch)
+
+
+def _outcome(engine: Engine, result: object, plain: list[Tensor] | None) -> tuple[list[Tensor], Tensor]:
+    """The outputs, cut to the sizes of the `plain` ones, and the norm of the gradient of each shard."""
+    flat = Flattener()
+    flat.describe(result)
+    outputs = [
+        each[tuple(map(slice, like.shape))] if each.shape[:1] == like.shape[:1] else each
+        for each, like in zip(flat.leaves, plain or flat.leaves)
+    ]
+    learning = [each for each in outputs if each.requires_grad]
+    losses = [each for each in learning if not each.ndim] or [each.abs().square().sum() for each in learning]
+    parameters = [each for each in engine.planner.module.parameters() if each.requires_grad]
+    gradients = torch.autograd.grad(losses, parameters, allow_unused=True) if losses and parameters else ()
+    norms = [0.0 if each is None else float(each.to_dense().cpu().double().norm()) for each in gradients]
+    return [each.detach().cpu().double() for each in outputs], torch.tensor(
+        [0.0, *norms], dtype=torch.float64, device="cpu"
+    )
 
 
 def _changes_result(batch: LocalBatch) -> ShardingError:

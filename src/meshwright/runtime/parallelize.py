@@ -33,7 +33,7 @@ from meshwright.runtime.shards import selection
 from meshwright.runtime.sources import Computed, Source
 from meshwright.runtime.watch import named_weights
 from meshwright.runtime.world import World
-from meshwright.sharding.layout import is_absent, is_whole
+from meshwright.sharding.layout import is_whole
 from meshwright.sharding.mesh import Mesh
 
 
@@ -99,7 +99,7 @@ def parallelize_in(
     split(world, planner, searched, sources, State(), example, mixin)
     engine_of(module).watch.original = Original(original, module, parsed.train)
     if parsed.train:
-        pitfalls.guard((), original.named_parameters())
+        pitfalls.guard_original(original, module)
     return module
 
 
@@ -164,8 +164,6 @@ def split(
         with stage as advance, staging.kept_open():
             for name, source in sources.items():
                 shards[name] = source.load(parts[name], world.device, current[name].dtype)
-                if is_absent(searched.sources.get(name, ()), mesh.coordinates(world.rank)):
-                    shards[name] = shards[name].flatten()
                 advance(sizes[name])
         if searched.execution.nz_weights and not planner.options.train:
             from meshwright.kernels.ascend.weights import keep_as_nz
@@ -178,7 +176,7 @@ def split(
     install(module, searched, lambda: Engine(planner, searched, world, state, example), mixin)
     if planner.options.train:
         named = module.named_parameters()
-        pitfalls.guard(((name, each) for name, each in named if not is_whole(searched.sources[name])), ())
+        pitfalls.guard(((name, each) for name, each in named if not is_whole(searched.sources[name])))
 
 
 def _sources(

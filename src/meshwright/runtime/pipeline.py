@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshwright.lowering.buckets import BUCKET_BYTES
 from meshwright.lowering.group import Group, Parcel, part
 from meshwright.lowering.randomness import SEED, mixed
 from meshwright.lowering.stages import Link, lower_stages
@@ -32,8 +33,8 @@ class Pipeline:
         self.weights = workshop.weights()
         self.prelude = workshop.build(stages.prelude, placed.graph, self.weights)
         held = {name: each for name, each in self.weights.items() if name in placed.graph.weightlike}
-        for shared in stages.shared:
-            del held[shared.value.name]
+        for name in (*stages.unsummed, *(each.value.name for each in stages.shared)):
+            del held[name]
         self.programs = {
             stage: workshop.build(graph, placed.graph, held, [WHOLE_BATCH], literals=False)
             for stage, graph in stages.own.items()
@@ -51,16 +52,34 @@ class Pipeline:
                 shape: Any = shared.value.shape
                 copy = weight if shared.owner is None else group.broadcast(weight, shared.owner, shape)
                 given[shared.value.name] = copy.detach().requires_grad_(weight.requires_grad)
+        given |= {name: self.weights[name].detach().requires_grad_() for name in stages.unsummed}
         loss = _Step(self, given, sizes, loss_scale).run()
+        self._sum({name: given.pop(name) for name in stages.unsummed})
         for shared in stages.shared:
             weight, copy = self.weights[shared.value.name], given[shared.value.name]
             if shared.has_gradient:
-                total = group.all_reduce(
-                    torch.zeros_like(copy) if copy.grad is None else copy.grad.to_dense()
-                )
+                total = group.all_reduce(_taken_gradient(copy))
                 if shared.owner in (None, group.index):
                     weight.backward(total)
         return group.all_reduce(loss).to(from_name(stages.loss.dtype))
+
+    def _sum(self, copies: Mapping[str, Tensor]) -> None:
+        """Once for all micro-batches, a bucket at a time."""
+        buckets: dict[tuple[tuple[int, ...], torch.dtype, int], list[str]] = defaultdict(list)
+        filled = Counter[object]()
+        for name, axes in self.stages.unsummed.items():
+            filled[key := (axes, copies[name].dtype)] += copies[name].nbytes
+            buckets[*key, filled[key] // BUCKET_BYTES].append(name)
+        for (axes, _, _), names in buckets.items():
+            sums = [_taken_gradient(copies[name]) for name in names]
+            for axis in axes:
+                sums = self.workshop.groups[axis].start_sums(sums)()
+            torch.autograd.backward([self.weights[name] for name in names], sums)
+
+
+def _taken_gradient(tensor: Tensor) -> Tensor:
+    gradient, tensor.grad = tensor.grad, None
+    return torch.zeros_like(tensor) if gradient is None else gradient.to_dense()
 
 
 class _Step:

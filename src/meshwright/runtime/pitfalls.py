@@ -1,6 +1,6 @@
 """Habits from one device that would be silently wrong on shards. Each is refused, with the right call.
 
-None of these passes through the model, so they are caught where torch lets us: in its hook before every
+None of these passes through the model, so they are caught where torch lets us: in its hooks around every
 optimizer's step, and in the function that its clipping calls for the norm.
 """
 
@@ -12,30 +12,40 @@ import sys
 import traceback
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshwright.errors import ShardingError
 
 _ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD SparseAdam"
 _SCALER_DEPTH = 12
+_STEPPED = "_meshwright_stepped"
 
 _shards: Any = WeakIdKeyDictionary()
-_originals: Any = WeakIdKeyDictionary()
+_copies: Any = WeakIdKeyDictionary()
+"""For each parameter of an original model, the split copies of that model."""
 _elementwise: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 """The number of groups that each had when it was tried."""
 
 
-def guard(shards: Iterable[tuple[str, Tensor]], originals: Iterable[tuple[str, Tensor]]) -> None:
+def guard(shards: Iterable[tuple[str, Tensor]]) -> None:
     """`shards` are the parameters that are not whole on every rank."""
     _install()
     _shards.update({parameter: name for name, parameter in shards})
-    _originals.update({parameter: name for name, parameter in originals})
+
+
+def guard_original(original: torch.nn.Module, copy: torch.nn.Module) -> None:
+    for parameter in original.parameters():
+        _copies.setdefault(parameter, WeakSet()).add(copy)
 
 
 class RefusedTo:
@@ -59,7 +69,10 @@ class RefusedTo:
 @functools.cache
 def _install() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    total_norm = clip_grad._get_total_norm
+    register_optimizer_step_post_hook(_after_step)
+    # The script may have imported the function by now, so what it wraps is replaced, and not its name.
+    wrapper: Any = clip_grad._get_total_norm
+    total_norm = wrapper.__wrapped__
 
     @functools.wraps(total_norm)
     def checked(tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,23 +85,26 @@ def _install() -> None:
             )
         return total_norm(tensors, *args, **kwargs)
 
-    clip_grad._get_total_norm = torch.nn.utils.get_total_norm = checked
+    next(cell for cell in wrapper.__closure__ if cell.cell_contents is total_norm).cell_contents = checked
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """The original may be trained beside its copy. It then has new gradients at each step."""
+    originals = [each for group in optimizer.param_groups for each in group["params"] if each in _copies]
+    gradients: list[Any] = [each.grad for each in originals if each.grad is not None]
+    is_new = any(getattr(each, _STEPPED, None) != each._version and bool(each.any()) for each in gradients)
+    for gradient in gradients:
+        setattr(gradient, _STEPPED, gradient._version)
+    copies = () if is_new else {copy for each in originals for copy in _copies[each]}
+    if any(each.grad is not None for copy in copies for each in copy.parameters()):
+        raise ShardingError(
+            "This optimizer holds the original model's parameters, and the gradients went to the split "
+            "model, which is a copy. Build the optimizer after parallelize, from the parameters of what it "
+            "returned."
+        )
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    early = [each for each in parameters if each in _originals]
-    has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-    if (
-        early
-        and not has_closure
-        and not any(each.grad is not None and bool(each.grad.any()) for each in early)
-    ):
-        raise ShardingError(
-            f"This optimizer holds {_originals[early[0]]} of the original model, which has no gradient: the "
-            "split model is a copy. Build the optimizer after parallelize, from the parameters of what it "
-            "returned."
-        )
     groups = [group for group in optimizer.param_groups if any(each in _shards for each in group["params"])]
     if not groups:
         return

@@ -12,7 +12,8 @@ from meshwright.lowering.localize import deal_of
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.module import engine_of, giving_shards
 from meshwright.runtime.sources import Selection
-from meshwright.sharding.layout import REPLICATED, Layout, held_units, is_absent, local_shape
+from meshwright.runtime.world import WAIT_SECONDS
+from meshwright.sharding.layout import REPLICATED, Layout, held_units, is_absent, is_whole, local_shape
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.route import route
 
@@ -39,11 +40,15 @@ def whole(engine: Engine, name: str, shard: torch.Tensor) -> torch.Tensor:
     return shard
 
 
-def full_state_dict(model: torch.nn.Module, rank: int | None = None) -> dict[str, torch.Tensor]:
+def full_state_dict(
+    model: torch.nn.Module, rank: int | None = None, *, timeout: float = WAIT_SECONDS
+) -> dict[str, torch.Tensor]:
     """Whole CPU tensors under their original names. All ranks call it; with `rank`, the others get `{}`."""
     engine = engine_of(model)
     if rank is not None and rank not in range(engine.world.size):
         raise ShardingError(f"rank={rank!r} is not one of this job's {engine.world.size} ranks.")
+    if not all(map(is_whole, engine.searched.sources.values())):
+        engine.world.attend("meshwright.full_state_dict", timeout)
     return gathered(model, rank, lambda name: True)
 
 

@@ -19,6 +19,7 @@ class Watch:
     def renew(self) -> None:
         self._snapshot = Snapshot(self._module, self._unread)
         self._parts, self._weights = list(self._module.modules()), list(named_weights(self._module).values())
+        self._flags = {f"{path}.training" for path, _ in self._module.named_modules(prefix="self")}
         self._dtypes = [each.dtype for each in self._weights]
         self._read_mode()
 
@@ -27,7 +28,7 @@ class Watch:
         if self._dtypes != [each.dtype for each in self._weights]:
             return True
         if not self._snapshot.is_current():
-            if not all(change.path.endswith(".training") for change in self._snapshot.changes()):
+            if not all(change.path in self._flags for change in self._snapshot.changes()):
                 self._read_mode()
                 return True
             self.renew()

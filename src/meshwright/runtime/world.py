@@ -18,6 +18,8 @@ from meshwright.lowering.randomness import random_state, set_random_state
 from meshwright.sharding.mesh import Mesh
 
 T = TypeVar("T")
+WAIT_SECONDS = 30.0
+"""For the other ranks, in a call that only one of them may have been given."""
 
 
 class World(ABC):

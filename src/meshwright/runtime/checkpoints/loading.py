@@ -15,13 +15,13 @@ from meshwright.errors import LoadError
 from meshwright.runtime.checkpoints import index, plain, random_state
 from meshwright.runtime.checkpoints.saving import names_in
 from meshwright.runtime.engine import Engine
-from meshwright.runtime.exporting import WAIT_SECONDS
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.safetensors_file import Stored, read_header
 from meshwright.runtime.shards import selection
 from meshwright.runtime.sources import Runs, Selection
 from meshwright.runtime.watch import named_weights
-from meshwright.sharding.layout import is_absent, is_whole
+from meshwright.runtime.world import WAIT_SECONDS
+from meshwright.sharding.layout import is_whole
 from meshwright.sharding.op import from_name
 
 
@@ -123,8 +123,6 @@ class _Reader:
         """Of a tensor that is laid out as the weight `name` is."""
         entry, engine = self._saved.tensors[key], self._engine
         layout, dtype = engine.layout_of(name), from_name(entry.dtype)
-        if is_absent(layout, engine.mesh.coordinates(engine.world.rank)):
-            return torch.empty(0, dtype=dtype, device="cpu")
         wanted = selection(layout, engine.mesh, engine.world.rank)
         result = torch.empty(_shape(entry, wanted), dtype=dtype, device="cpu")
         for piece in entry.pieces:

@@ -18,10 +18,10 @@ import torch
 from meshwright.errors import LoadError
 from meshwright.runtime.checkpoints import index, plain, random_state
 from meshwright.runtime.engine import Engine
-from meshwright.runtime.exporting import WAIT_SECONDS
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.shards import is_first_holder, selection
 from meshwright.runtime.watch import named_weights
+from meshwright.runtime.world import WAIT_SECONDS
 from meshwright.sharding.op import name_of
 
 _VISIBLE_SECONDS = 5.0
@@ -45,8 +45,8 @@ def save(
     engine, root = engine_of(model), Path(folder).expanduser()
     world = engine.world
     world.attend("meshwright.save", timeout)
-    world.require_same("optimizer", type(optimizer).__name__)
     own, tensors = world.together(lambda: _own_part(engine, model, optimizer, extra))
+    world.require_same("optimizer", (type(optimizer).__name__, optimizer and names_in(optimizer, model)))
 
     def begin() -> bytes:
         with _writing(root):
