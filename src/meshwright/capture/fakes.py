@@ -6,6 +6,8 @@ layer after the first is a lookup.
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections.abc import Hashable
 from typing import Any
 
@@ -21,6 +23,7 @@ CPU = torch.device("cpu")
 
 class Fakes:
     def __init__(self, symbols: Symbols) -> None:
+        _keep_cuda_stand_in_alive()
         self.mode = FakeTensorMode(shape_env=symbols.env, allow_non_fake_inputs=True)
         self._symbols = symbols
         self._known: dict[Hashable, tuple[Any, list[int | None]]] = {}
@@ -58,6 +61,28 @@ class Fakes:
 
     def _is_settled(self, output: Any) -> bool:
         return isinstance(output, torch.Tensor) and not any(map(self._symbols.unnamed, output.shape))
+
+
+@functools.cache
+def _keep_cuda_stand_in_alive() -> None:
+    """With no GPU, a CUDA build gives the whole process a stand-in for CUDA when a fake mode is first used.
+
+    Older releases free it with the thread that did so, and the next use is a segmentation fault. So that
+    thread has to be one that never ends.
+    """
+    if torch.__version__ >= "2.13" or not torch.backends.cuda.is_built() or torch.cuda.is_available():
+        return
+    installed = threading.Event()
+
+    def hold() -> None:
+        try:
+            torch._C._ensureCUDADeviceGuardSet()
+        finally:
+            installed.set()
+        threading.Event().wait()
+
+    threading.Thread(target=hold, name="meshwright-cuda-stand-in", daemon=True).start()
+    installed.wait()
 
 
 def _key(arg: Any) -> tuple[Any, ...]:
