@@ -37,6 +37,7 @@ bench: setup
 	$(BIN)/python benchmarks/first_step.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/explain.py
+	$(BIN)/python benchmarks/kills.py
 
 setup: $(VENV)/.installed
 

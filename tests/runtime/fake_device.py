@@ -1,4 +1,4 @@
-"""Generates on a device that is not the CPU. Its tensors are fake, and mixing in a CPU tensor raises."""
+"""Generates and trains on a device that is not the CPU. Its tensors are fake, and a CPU tensor raises."""
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -63,8 +63,30 @@ def check(model_type, rank):
         assert "cpu" not in variant.source and "meta" not in variant.source
 
 
+def check_training(rank, **options):
+    model = AutoModelForCausalLM.from_config(tiny_config("llama", num_hidden_layers=2, use_cache=False))
+    planner = Planner(model, model.forward, MESH, Options.parse(MESH, train=True, **options), (ACCELERATOR,))
+    ids, world = torch.zeros(6, 5, dtype=torch.long), Shapes(rank)
+    call = Arguments((), {"input_ids": ids, "labels": ids}, STATE, "npu", learns=True)
+    placed = planner.search(call, call, None)
+    graph, sizes = placed.graph, call.sizes_for(placed.graph)
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        call.tensors = [mode.from_tensor(each) for each in call.tensors]
+        weights = {
+            value.name: torch.empty(
+                local_shape(value.shape, placed.sources[value.name], MESH, (rank,)), device=world.device
+            ).requires_grad_(value.name in graph.trainable)
+            for value in (*graph.parameters, *graph.buffers)
+        }
+        variant = Variant(placed, world, Workshop(MESH, rank, world.device, [world], weights.copy))
+        assert variant.step(call, sizes, 1.0).device == world.device
+    assert all(weights[name].grad.device == world.device for name in graph.trainable)
+
+
 if __name__ == "__main__":
     _setup_privateuseone_for_python_backend("npu")
     for model_type, rank in (("llama", 0), ("llama", 3), ("gpt2", 1), ("gemma2", 1)):
         check(model_type, rank)
+    check_training(1, strategy="tensor", recompute=True)
+    check_training(3, strategy="data", microbatches=2)
     print("passed")

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 import types
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -189,10 +190,15 @@ def _is_plain_object(item: Any) -> bool:
 
 def _attribute_names(item: Any) -> list[str]:
     names = [name for name in getattr(item, "__dict__", ()) if name != LAYOUTS]
-    if hasattr(item, "__slots__"):
-        slots = (name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ()))
-        names += [name for name in slots if not name.startswith("__") and hasattr(item, name)]
-    return names
+    kind: Any = type(item)
+    slots = _slots_of(kind)
+    return names + [name for name in slots if hasattr(item, name)] if slots else names
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[str]:
+    slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+    return [name for name in slots if not name.startswith("__")]
 
 
 def _label(kind: type) -> str:

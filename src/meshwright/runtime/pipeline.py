@@ -44,6 +44,8 @@ class Pipeline:
     def run(self, inputs: list[Tensor], sizes: Sizes, loss_scale: float) -> Tensor:
         """Adds this step's gradients to the parameters', and returns the loss."""
         stages, group = self.stages, self.group
+        # NCCL needs every rank of a group in its first call, and an exchange has only some.
+        group.all_reduce(torch.zeros(1, device=self.workshop.device))
         with torch.no_grad():
             outputs: Any = stages.prelude.outputs
             given = dict(zip((value.name for value in outputs), self.prelude.run(inputs, sizes)))
