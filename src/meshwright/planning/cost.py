@@ -120,6 +120,10 @@ class Costs:
         held = self.bytes_by_rank(parameter, layout) - self.whole_bytes(parameter) * self._shares(layout)
         return float(held.sum()) / self._bandwidth
 
+    def microbatch_seconds(self, parameter: Value, layout: Layout) -> float:
+        """Each further micro-batch reads a weight twice, writes a gradient, and adds that to the sum."""
+        return 6 * self.largest_bytes(parameter, layout) / self._bandwidth
+
     def update_seconds(self, parameter: Value, layout: Layout) -> float:
         """AdamW makes about 17 passes over a tensor's size."""
         return 17 * self.largest_bytes(parameter, layout) / self._bandwidth

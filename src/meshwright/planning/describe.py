@@ -106,7 +106,12 @@ def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Sum
     overlap = Overlap.of(placed, costs)
     share = overlap.share_of_time(placed, costs, seconds)
     seconds = [each * share for each in seconds]
-    updates = (costs.update_seconds(v, placed.sources[v.name]) for v in graph.parameters if v.name in learns)
+    updates = (
+        costs.update_seconds(value, placed.sources[value.name])
+        + costs.microbatch_seconds(value, placed.sources[value.name]) * (overlap.microbatches - 1)
+        for value in graph.parameters
+        if value.name in learns
+    )
     compute = sum(seconds) + sum(updates) / (1 if overlap.axis is None else mesh.shape[overlap.axis])
     makers = {value.name: op for op in graph.ops for value in op.results}
     collectives = []
