@@ -6,13 +6,15 @@ That keeps its backward. The graph holds only the class's name, and looks among 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
+import inspect
 import json
 from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils import checkpoint
 
 from meshwright.capture.effects import tensors_in
@@ -43,13 +45,18 @@ _LIBRARY.impl("autograd_function", _call, "CompositeImplicitAutograd")
 
 @contextlib.contextmanager
 def keeping_backwards() -> Iterator[None]:
-    """`Function.apply` goes on to its base class, also where the model has stored it under another name.
+    """Takes over `Function.apply`, also where the model has stored it under another name.
+
+    Written in Python, it goes on to its base class. In torch 2.14 it is native, and the first Python that it
+    runs is the making of its context.
 
     What the model checkpoints is recorded like the rest, and the plan recomputes its blocks instead.
     """
-    base: Any = _SingleLevelFunction
-    base.apply = classmethod(_apply)
-    checkpointing = checkpoint._checkpoint_without_reentrant_generator
+    is_native = inspect.isbuiltin(torch.autograd.Function.apply)
+    owner, method = (BackwardCFunction, "__init__") if is_native else (_SingleLevelFunction, "apply")
+    generator = "_checkpoint_without_reentrant_generator"
+    generator += "_impl" if hasattr(checkpoint, f"{generator}_impl") else ""  # since torch 2.14
+    checkpointing = getattr(checkpoint, generator)
 
     def inlined(*args: Any, **kwargs: Any) -> Iterator[None]:
         if (recorder := current_recorder()) is None:
@@ -58,12 +65,33 @@ def keeping_backwards() -> Iterator[None]:
             recorder.checkpoints = True
             yield
 
-    checkpoint._checkpoint_without_reentrant_generator = cast(Any, inlined)
+    setattr(owner, method, _divert_forward if is_native else classmethod(_apply))
+    setattr(checkpoint, generator, inlined)
     try:
         yield
     finally:
-        del base.apply
-        checkpoint._checkpoint_without_reentrant_generator = checkpointing
+        delattr(owner, method)
+        setattr(checkpoint, generator, checkpointing)
+
+
+def _divert_forward(context: Any) -> None:
+    """Sends the call of `forward` that comes next to `_apply`, in the caller's gradient mode."""
+    recorder, function, has_grad = current_recorder(), context._forward_cls, torch.is_grad_enabled()
+    if recorder is None or not recorder.train:
+        return
+    own, original = vars(function).get("forward"), function.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if current_recorder() is not recorder:  # another thread's call
+            return original(*args, **kwargs)
+        if own is None:
+            del function.forward
+        else:
+            function.forward = own
+        with torch.set_grad_enabled(has_grad):
+            return _apply(function, *(each for each in args if each is not context), **kwargs)
+
+    function.forward = staticmethod(functools.wraps(original)(forward))
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -116,6 +116,7 @@ def _unloadable_binary(error: BaseException | None) -> Path | None:
 
 
 def _compile(form: Form, values: Sequence[int], learns: Sequence[bool], device: torch.device) -> _Stored:
+    from torch._guards import TracingContext, tracing
     from torch._inductor import standalone_compile
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -149,9 +150,10 @@ def _compile(form: Form, values: Sequence[int], learns: Sequence[bool], device: 
             arguments = [*sizes.values(), *tensors]
             # Left to make its own fakes, it would keep some guards in an environment of its own.
             module = make_fx(function, tracing_mode="real", pre_dispatch=True)(*arguments)
-        artifact: Any = standalone_compile(
-            module, arguments, dynamic_shapes="from_example_inputs", aot=True, fake_mode=mode
-        )
+        with tracing(TracingContext(mode)):
+            artifact: Any = standalone_compile(
+                module, arguments, dynamic_shapes="from_tracing_context", aot=True
+            )
     # No buffer is donated, but torch then leaves this None, and would refuse a second backward pass.
     artifact.inner_fn.compiled_fn.serialize().runtime_metadata.bw_donated_idxs = []
     return _Stored(Domain(given, symbols.guards()), tag, artifact.serialize())

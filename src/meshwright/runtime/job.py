@@ -224,7 +224,16 @@ def _start_process_group(backend: str | None) -> None:
             _await_listener(address, port)
         store = TCPStore(address, port, size, own == 0, wait_for_workers=False, master_listen_fd=listener)
     dist.init_process_group(backend, store=store, rank=own, world_size=size)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave, size)
+
+
+def _leave(size: int) -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if size > 1:
+        # A thread of gloo's may still have the last collective's tensors to free. That takes the GIL, and
+        # asking for it once Python is shutting down aborts the process. Nothing can wait for that thread.
+        time.sleep(0.05)
 
 
 def _listen(address: str, port: int) -> int:
