@@ -85,3 +85,11 @@ def test_a_cache_grows_in_place_and_can_still_be_continued_twice(tmp_path, monke
     for logits, sizes in tiny.on_ranks(2, tmp_path, work):
         assert_close(logits, work(whole)[0])
         assert sizes == 3
+
+
+@pytest.mark.parametrize("scale", [0.0, 1.0, 1e30, float("nan")])
+def test_the_norm_of_one_row(scale):
+    x = torch.arange(7.0).view(1, 1, 7) * scale
+    ((actual, source),) = on_ranks(1, norm, (x,), lambda model: (model(x), mw.program_of(model)))
+    assert_close(actual, norm(x), equal_nan=True)
+    assert "row_norm(" in source

@@ -38,6 +38,7 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
     "local.lookup": intrinsics.lookup,
     "local.mean_part": intrinsics.mean_part,
     "local.cross_entropy": intrinsics.cross_entropy,
+    "local.row_norm": intrinsics.row_norm,
     "local.nothing": nothing,
     "local.append": growing.append,
     "local.await_sums": entering.await_sums,

@@ -30,22 +30,25 @@ _GELU = ("mul.Tensor", ("mul.Tensor", "x", 0.5), ("add.Tensor", _TANH, 1))
 _ROTATION = ("add.Tensor", ("mul.Tensor", "x", "cos"), ("mul.Tensor", "turned", "sin"))
 
 
-def fused(graph: RankGraph) -> RankGraph:
-    """A graph that writes in place stays as it is, since fusing reads some values later."""
+def fused(graph: RankGraph, reads_numbers: bool = False) -> RankGraph:
+    """A graph that writes in place stays as it is, since fusing reads some values later.
+
+    With `reads_numbers`, a tensor's value may pass through Python: that needs the CPU, and no gradients.
+    """
     if any(
         op.pinned and op.target.count(".") == 2 and resolve(op.target)._schema.is_mutable for op in graph.ops
     ):
         return graph
-    fuser = _Fuser({output.name for output in graph.outputs if isinstance(output, Value)})
+    fuser = _Fuser({output.name for output in graph.outputs if isinstance(output, Value)}, reads_numbers)
     for op in graph.ops:
         fuser.add(op)
     return RankGraph(graph.inputs, without_unused(fuser.ops, graph.outputs), graph.outputs)
 
 
 class _Fuser:
-    def __init__(self, outputs: set[str]) -> None:
+    def __init__(self, outputs: set[str], reads_numbers: bool) -> None:
         self.ops: list[Op] = []
-        self._outputs = outputs
+        self._outputs, self._reads_numbers = outputs, reads_numbers
         self._makers: dict[str, Op] = {}
         self._same: dict[str, Value] = {}
         self._signed: dict[Value, Value] = {}
@@ -92,6 +95,13 @@ class _Fuser:
             or found["dims"] not in (Items((-1,)), Items((found["x"].ndim - 1,)))
         ):
             return None
+        if (
+            self._reads_numbers
+            and set(found["x"].shape[:-1]) <= {1}
+            and found["x"].shape[-1]
+            and found["eps"] > 0
+        ):
+            return op.replace(target="local.row_norm", args={"row": found["x"], "eps": found["eps"]})
         args = {"input": found["x"], "normalized_shape": Items(found["x"].shape[-1:]), "eps": found["eps"]}
         return op.replace(target="aten.rms_norm.default", args=args)
 

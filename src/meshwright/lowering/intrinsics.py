@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -20,6 +21,12 @@ def mean_part(tensor: torch.Tensor, dims: Sequence[int], keepdim: bool, count: i
     """This rank's term of a mean over `count` elements."""
     wide = torch.promote_types(tensor.dtype, torch.float32)
     return (tensor.sum(list(dims), keepdim, dtype=wide) / count).to(tensor.dtype)
+
+
+def row_norm(row: torch.Tensor, eps: float) -> torch.Tensor:
+    """The RMS norm of one row on the CPU, where reading a number is cheaper than five operators on it."""
+    flat = row.reshape(-1)
+    return row * (1 / math.sqrt(torch.dot(flat, flat).item() / len(flat) + eps))
 
 
 def cross_entropy(

@@ -49,7 +49,7 @@ class Workshop:
         if self.compiles:
             from meshwright.kernels.compiled import compile_program as make
         elif self.device.type in _FUSING:
-            own = fused(own)
+            own = fused(own, self.device.type == "cpu" and not graph.train)
         if not (graph.train or graph.written or self.compiles):
             own = growing(own, graph.kept)
         return make(own, symbols, {**weights, **constants}, groups, self.device)
