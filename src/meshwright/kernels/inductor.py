@@ -11,6 +11,7 @@ import functools
 import hashlib
 import os
 import platform
+import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -185,11 +186,38 @@ def _settings(device: torch.device) -> Iterator[None]:
         os.environ[variable] = str(folder)
     selected = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     try:
-        with config.patch(_INDUCTOR), autograd_config.patch(donated_buffer=False), selected:
+        with (
+            config.patch(_INDUCTOR),
+            autograd_config.patch(donated_buffer=False),
+            selected,
+            _remembering_probes(),
+        ):
             yield
     finally:
         os.environ.pop(variable, None)
         os.environ.update({} if before is None else {variable: before})
+
+
+@contextlib.contextmanager
+def _remembering_probes() -> Iterator[None]:
+    """In every process, Inductor would try each of the processor's vector extensions in a child."""
+    from torch._inductor.cpu_vec_isa import VecISA
+
+    probe = VecISA.check_build
+    compiler = shutil.which(os.environ.get("CXX", "g++"))
+
+    def remembered(isa: Any, code: str) -> bool:
+        tools = (compiler, compiler and os.stat(compiler).st_mtime, _toolchain(torch.device("cpu")))
+        with cache.entry("hardware", repr((tools, isa.build_arch_flags(), code))) as entry:
+            if (known := entry.read()) is None:
+                entry.write(known := bytes([probe(isa, code)]))
+        return any(known)
+
+    VecISA.check_build = remembered  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        VecISA.check_build = probe  # type: ignore[method-assign]
 
 
 def _in_new_thread(work: Callable[[], T]) -> T:
