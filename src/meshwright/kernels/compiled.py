@@ -19,7 +19,7 @@ from meshwright.kernels.flow import may_learn, without_marks
 from meshwright.kernels.stretches import Form, Stretch, form_of, stretches
 from meshwright.lowering.codegen import Program, generate
 from meshwright.lowering.group import Group
-from meshwright.lowering.localize import RankGraph
+from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Value, from_name
 from meshwright.sharding.sizes import Sizes, Symbol, evaluate
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
-from meshwright.lowering.localize import RankGraph
+from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Op, Value, resolve
 
 _CONTIGUOUS = {"aten.linear", "aten.addmm", "aten.mm", "aten.bmm", "aten.layer_norm", "aten.softmax"}

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from meshwright.kernels.flow import without_marks
-from meshwright.lowering.localize import RankGraph, localize
+from meshwright.lowering.localize import localize
+from meshwright.lowering.rank_graph import RankGraph
 from meshwright.lowering.stages import lower_stages
 from meshwright.planning.microbatches import WHOLE_BATCH, Division, count_for, divide
 from meshwright.planning.placed import Placed, with_whole_draws

@@ -13,7 +13,7 @@ from meshwright.kernels.compiled import substituting
 from meshwright.kernels.flow import without_marks
 from meshwright.kernels.prebuild import USUAL_SIZE
 from meshwright.kernels.programs import RankProgram
-from meshwright.lowering.localize import RankGraph
+from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Value, from_name
 from meshwright.sharding.sizes import Sizes, evaluate
 

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from meshwright.kernels.flow import ends_of, ends_reached, is_float, order_matters
-from meshwright.lowering.localize import RankGraph
+from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Items, Op, Value
 from meshwright.sharding.sizes import Expr, Size, Symbol, symbols
 

@@ -28,7 +28,45 @@ def bucketed(segments: list[Segment], parameters: Collection[str]) -> list[Segme
 
     The ranks that sum together hold tensors of equal sizes, so they form the same buckets.
     """
-    # Casts and views of parameters can be computed early, for a bucket that needs them.
+    buckets, movable = _filled(segments, parameters)
+    hoisted: dict[int, list[Op]] = defaultdict(list)
+    replaced: dict[int, list[Op]] = {}
+    moved: set[str] = set()
+
+    def makers(value: Value, position: int) -> Iterator[Op]:
+        op = movable.get(value.name)
+        if op is not None and value.name not in moved and where[id(op)] >= position:
+            moved.add(value.name)
+            replaced[id(op)] = []
+            yield from (*makers(op.inputs[0], position), op)
+
+    where = {id(op): position for position, segment in enumerate(segments) for op in segment.ops}
+    pairs = [_pair(bucket.members) for bucket in buckets]
+    for earlier, (waiting, _) in zip([*buckets[:1], *buckets], pairs):
+        ready = [op for origin in waiting.inputs for op in makers(origin, earlier.position)]
+        hoisted[earlier.position] += [*ready, waiting]
+    for bucket, (_, entering) in zip(buckets, pairs):
+        replaced |= {id(op): [] for op in bucket.members}
+        if entering.get("deals"):  # its tensor is gathered only just before
+            replaced[id(bucket.members[0])] = [entering]
+        else:
+            hoisted[bucket.position].append(entering)
+
+    def rewritten(op: Op) -> list[Op]:
+        return replaced.get(id(op), list(_pair([op])) if op.target == ENTER else [op])
+
+    return [
+        each
+        for position, segment in enumerate(segments)
+        for each in (
+            Segment(hoisted[position]),
+            Segment([new for op in segment.ops for new in rewritten(op)], segment.is_recomputed),
+        )
+    ]
+
+
+def _filled(segments: list[Segment], parameters: Collection[str]) -> tuple[list[_Bucket], dict[str, Op]]:
+    """Also the casts and views of parameters, which can be computed early for a bucket that needs them."""
     movable: dict[str, Op] = {}
     buckets: list[_Bucket] = []
     filling: dict[object, _Bucket] = {}
@@ -43,46 +81,11 @@ def bucketed(segments: list[Segment], parameters: Collection[str]) -> list[Segme
             size = math.prod(origin.shape) * from_name(origin.dtype).itemsize
             key = id(op) if op.get("deals") else (op.get("axes"), origin.dtype)
             if key not in filling or filling[key].size + size > BUCKET_BYTES:
-                buckets.append(filling.setdefault(id(op), _Bucket(position)))
-                filling[key] = buckets[-1]
+                filling[key] = _Bucket(position)
+                buckets.append(filling[key])
             filling[key].members.append(op)
             filling[key].size += size
-
-    hoisted: dict[int, list[Op]] = defaultdict(list)
-    replaced: dict[int, list[Op]] = {}
-    moved: set[str] = set()
-
-    def makers(value: Value, position: int) -> Iterator[Op]:
-        op = movable.get(value.name)
-        if op is not None and value.name not in moved and where[id(op)] >= position:
-            moved.add(value.name)
-            replaced[id(op)] = []
-            yield from (*makers(op.inputs[0], position), op)
-
-    where = {id(op): position for position, segment in enumerate(segments) for op in segment.ops}
-    for earlier, bucket in zip([*buckets[:1], *buckets], buckets):
-        waiting, entering = _pair(bucket.members)
-        ready = [op for origin in waiting.inputs for op in makers(origin, earlier.position)]
-        hoisted[earlier.position] += [*ready, waiting]
-        replaced |= {id(op): [] for op in bucket.members}
-        bucket.members.append(entering)
-    for bucket in buckets:
-        if bucket.members[0].get("deals"):  # its tensor is gathered only just before
-            replaced[id(bucket.members[0])] = bucket.members[-1:]
-        else:
-            hoisted[bucket.position].append(bucket.members[-1])
-
-    def rewritten(op: Op) -> list[Op]:
-        return replaced.get(id(op), list(_pair([op])) if op.target == ENTER else [op])
-
-    return [
-        each
-        for position, segment in enumerate(segments)
-        for each in (
-            Segment(hoisted[position]),
-            Segment([new for op in segment.ops for new in rewritten(op)], segment.is_recomputed),
-        )
-    ]
+    return buckets, movable
 
 
 def _pair(members: list[Op]) -> tuple[Op, Op]:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from meshwright.lowering.buckets import ENTER, bucketed
 from meshwright.lowering.randomness import SEED
-from meshwright.lowering.rank_graph import RankGraph as RankGraph
-from meshwright.lowering.rank_graph import Segment, nested
+from meshwright.lowering.rank_graph import RankGraph, Segment, nested
 from meshwright.lowering.recompute import joined
 from meshwright.planning.backward import recomputed
 from meshwright.planning.moves import is_gathered_again

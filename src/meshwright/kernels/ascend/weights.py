@@ -11,7 +11,7 @@ import torch
 from meshwright.devices.ascend.formats import NZ_DTYPES
 from meshwright.kernels.ascend.products import FACTORS
 from meshwright.kernels.flow import unnested, without_marks
-from meshwright.lowering.localize import RankGraph
+from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Value
 
 _NZ_ID = 29
