@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,10 @@ torch.set_num_threads(1)
 
 def meshwright(*args, **options):
     return subprocess.run([*COMMAND, *map(str, args)], capture_output=True, text=True, timeout=240, **options)
+
+
+def launch_on_cpu(ranks, script, *arguments, **env):
+    return meshwright("launch", "-n", ranks, "--device", "cpu", script, *arguments, env=os.environ | env)
 
 
 def on_ranks(size, model, args, work, mesh=None, **options):

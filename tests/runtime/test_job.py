@@ -10,7 +10,7 @@ import pytest
 
 from meshwright import MeshwrightError
 from meshwright.runtime import segment
-from tests.helpers import meshwright
+from tests.helpers import launch_on_cpu
 
 WORKER = Path(__file__).with_name("worker.py")
 ON_CPU = {"MESHWRIGHT_DEVICE": "cpu"}
@@ -20,15 +20,7 @@ ON_CPU = {"MESHWRIGHT_DEVICE": "cpu"}
     ("ranks", "shared", "group"), [(2, "1", "SharedGroup"), (4, "1", "SharedGroup"), (4, "0", "BackendGroup")]
 )
 def test_collectives_and_a_model_on_loopback(ranks, shared, group):
-    job = meshwright(
-        "launch",
-        "-n",
-        ranks,
-        "--device",
-        "cpu",
-        WORKER,
-        env=os.environ | {"MESHWRIGHT_SHARED_MEMORY": shared},
-    )
+    job = launch_on_cpu(ranks, WORKER, MESHWRIGHT_SHARED_MEMORY=shared)
     assert job.returncode == 0, job.stderr
     assert job.stdout.count(f"passed with {group}") == ranks
 
@@ -50,7 +42,7 @@ def test_a_job_started_by_torchrun():
 
 
 def test_a_rank_notices_that_its_peer_has_left():
-    job = meshwright("launch", "-n", 2, "--device", "cpu", WORKER, "leave")
+    job = launch_on_cpu(2, WORKER, "leave")
     assert job.returncode == 1
     assert "Rank 1 ended while this rank was waiting for it" in job.stderr
 

@@ -2,7 +2,7 @@ import re
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.helpers import ROOT, meshwright
+from tests.helpers import ROOT, launch_on_cpu
 from tests.hf.tiny import save_tiny
 
 
@@ -26,17 +26,7 @@ def test_the_fine_tuning_example_resumes_on_other_ranks_and_saves_a_model(tmp_pa
     ]
     losses = []
     for ranks, steps in ((2, 2), (1, 4)):
-        job = meshwright(
-            "launch",
-            "-n",
-            ranks,
-            "--device",
-            "cpu",
-            ROOT / "examples/finetune.py",
-            tmp_path / "text",
-            *flags,
-            steps,
-        )
+        job = launch_on_cpu(ranks, ROOT / "examples/finetune.py", tmp_path / "text", *flags, steps)
         assert job.returncode == 0, job.stderr
         losses += map(float, re.findall(r"loss (\S+)", job.stdout))
     assert len(losses) == 4 and losses == sorted(losses, reverse=True)

@@ -1,20 +1,17 @@
 """Real processes."""
 
-import os
 from pathlib import Path
 
 import pytest
 
 import meshwright as mw
-from tests.helpers import meshwright
+from tests.helpers import launch_on_cpu
 from tests.training import worker
 from tests.training.loop import assert_all_equal, training_on
 
 
 def launch(ranks, *arguments, **env):
-    return meshwright(
-        "launch", "-n", ranks, "--device", "cpu", Path(worker.__file__), *arguments, env=os.environ | env
-    )
+    return launch_on_cpu(ranks, Path(worker.__file__), *arguments, **env)
 
 
 @pytest.mark.parametrize(("ranks", "shared"), [(3, "1"), (2, "0"), (4, "0")])

@@ -46,7 +46,7 @@ def doctor(
 
 
 def _show(check: "Check") -> None:
-    from meshwright.diagnose.wording import printable
+    from meshwright.diagnose.lines import printable
 
     first, *rest = map(printable, check.detail.expandtabs().splitlines())
     rest += [f"Remedy: {printable(check.remedy)}"] if check.remedy else []

@@ -81,7 +81,7 @@ def _stdin() -> io.BufferedReader:
 
 def _read_message(scan: "Scan", words: list[str], is_log: list[bool]) -> None:
     """Words that tell of no failure may well be a mistyped path or option."""
-    from meshwright.diagnose.wording import printable
+    from meshwright.diagnose.lines import printable
 
     message = " ".join(words)
     if not any(is_log):
@@ -97,7 +97,7 @@ def _read_message(scan: "Scan", words: list[str], is_log: list[bool]) -> None:
 
 
 def _read(scan: "Scan", word: str) -> None:
-    from meshwright.diagnose.wording import printable
+    from meshwright.diagnose.lines import printable
 
     paths = [Path(word)]
     if word != "-" and paths[0].is_dir():

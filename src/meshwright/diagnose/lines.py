@@ -186,8 +186,11 @@ def read_line(text: str, candidates: Sequence[Phrase], exception: str | None = N
     )
 
 
+def printable(text: str) -> str:
+    """Other people's text must not act on the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)
+
+
 def _quote(text: str, start: int) -> str:
-    """Control characters would act on the reader's terminal."""
-    part = " ".join(text[start : start + _QUOTE_LENGTH].split())
-    part = part if part.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in part)
+    part = printable(" ".join(text[start : start + _QUOTE_LENGTH].split()))
     return ("..." if start else "") + part + ("..." if len(text) > start + _QUOTE_LENGTH else "")

@@ -6,17 +6,13 @@ from typing import Any
 from meshwright.diagnose.catalogue import Failure
 from meshwright.diagnose.codes import Code
 from meshwright.diagnose.findings import Finding
+from meshwright.diagnose.lines import printable
 
 _MOST_SHOWN = 8
 _NO_CAUSE = (
     "No first cause is here: these errors follow from another, most often another rank's.\n"
     "Look in the other ranks' logs, or for a rank that wrote no error: it may have been killed, or be stuck."
 )
-
-
-def printable(text: str) -> str:
-    """Other people's text must not act on the terminal."""
-    return "".join(character if character.isprintable() else "\ufffd" for character in text)
 
 
 def _advice(failure: Failure | None) -> list[str]:

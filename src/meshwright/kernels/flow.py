@@ -7,10 +7,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-import torch
-
 from meshwright.lowering.rank_graph import RankGraph
-from meshwright.sharding.op import Op, Value, resolve
+from meshwright.sharding.op import Op, Value
 
 _CONTIGUOUS = {"aten.linear", "aten.addmm", "aten.mm", "aten.bmm", "aten.layer_norm", "aten.softmax"}
 
@@ -49,8 +47,7 @@ def order_matters(graph: RankGraph) -> set[str]:
     """Most operators hand their inputs' order on, and dropout draws its numbers in that order."""
     names: set[str] = set()
     for op in reversed(graph.ops):
-        pinned = (each for each in unnested([op]) if each.pinned and each.target.count(".") == 2)
-        is_random = any(torch.Tag.nondeterministic_seeded in resolve(each.target).tags for each in pinned)
+        is_random = any(each.pinned and each.is_random for each in unnested([op]))
         if is_random or (op.kind not in _CONTIGUOUS and any(value.name in names for value in op.results)):
             names.update(value.name for value in op.inputs)
     return names
@@ -68,8 +65,7 @@ def ends_reached(graph: RankGraph, learning: Collection[str]) -> dict[str, int]:
             ends[output.name] |= next(bits)
     for op in reversed(graph.ops) if learning else ():
         is_ours = op.target.startswith("local.") and len(op.inputs) > 1
-        writes = op.pinned and op.target.count(".") == 2 and resolve(op.target)._schema.is_mutable
-        has_effects = writes or not op.results or (op.pinned and op.target.startswith("local."))
+        has_effects = op.writes or not op.results or (op.pinned and op.target.startswith("local."))
         reached = ends_of(op, ends) | (next(bits) if has_effects else 0)
         for value in op.inputs:
             if reached and value.name in learning:

@@ -9,7 +9,7 @@ from meshwright.kernels.flow import without_marks
 from meshwright.lowering.localize import localize
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.lowering.stages import lower_stages
-from meshwright.planning.microbatches import WHOLE_BATCH, Division, count_for, divide
+from meshwright.planning.microbatches import WHOLE_BATCH, Division, dealt_rows, divide
 from meshwright.planning.placed import Placed, with_whole_draws
 from meshwright.planning.plan import Plan
 from meshwright.planning.stages import pipeline_axis
@@ -64,13 +64,11 @@ def _in_microbatches(
     graph, batch = step.graph, step.graph.batch
     stages = lower_stages(step, division, pipeline_axis(step), mesh, rank, is_seeded)
     rows = graph.sizes[batch.number] if batch else 1
-    count = count_for(division, step, mesh, rows)
     learners = graph.trainable & graph.weightlike | {
         link.value.name for link in stages.links if link.has_gradient
     }
     parts: list[tuple[RankGraph, Sizes, frozenset[str]]] = [(stages.prelude, graph.sizes, frozenset())]
-    for index in range(count):
-        own = {batch.number: rows // count + (index < rows % count)} if batch else {}
-        sizes = {**graph.sizes, WHOLE_BATCH.number: rows, **own}
+    for own in dealt_rows(division, step, mesh, rows):
+        sizes = {**graph.sizes, WHOLE_BATCH.number: rows} | ({batch.number: own} if batch else {})
         parts += [(stage, sizes, learners) for stage in stages.own.values()]
     return parts

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import msgspec
 
 from meshwright.kernels.flow import ends_of, ends_reached, is_float, order_matters
-from meshwright.lowering.rank_graph import RankGraph
+from meshwright.lowering.rank_graph import RankGraph, sizes_in
 from meshwright.sharding.op import Items, Op, Value
 from meshwright.sharding.sizes import Expr, Size, Symbol, symbols
 
@@ -43,7 +42,7 @@ class Stretch:
     @property
     def symbols(self) -> list[int]:
         """The sizes that it reads from outside."""
-        read = (symbol for op in self.graph.ops for size in _sizes_in(op) for symbol in symbols(size))
+        read = (symbol for op in self.graph.ops for size in sizes_in(op) for symbol in symbols(size))
         made = {symbol for op in self.graph.ops for symbol in _symbols_made(op)}
         return list(dict.fromkeys(symbol.number for symbol in read if symbol not in made))
 
@@ -130,9 +129,9 @@ def _runs(ops: list[Op], ends: dict[str, int]) -> Iterator[tuple[bool, list[Op]]
 
 def _is_compilable(op: Op) -> bool:
     """Whether its results follow from its arguments alone, and compiled code treats bad values alike."""
-    if op.pinned or op.binds or not op.results or len(op.results) < len(op.outputs):
+    if op.pinned or op.gives_size or not op.results:
         return False
-    if any("complex" in value.dtype for value in op.tensors) or not all(map(_is_whole, _sizes_in(op))):
+    if any("complex" in value.dtype for value in op.tensors) or not all(map(_is_whole, sizes_in(op))):
         return False
     if not op.target.startswith("aten."):  # another library's operator can change while its name stays
         return op.target in _PURE_INTRINSICS
@@ -148,30 +147,13 @@ def _is_whole(size: object) -> bool:
     return not isinstance(size, float)
 
 
-def _sizes_in(op: Op) -> Iterator[Symbol | Expr]:
-    def visit(arg: Any) -> Iterator[Symbol | Expr]:
-        if isinstance(arg, Symbol | Expr):
-            yield arg
-        elif isinstance(arg, Value | Items | list | tuple):
-            inner = arg.shape if isinstance(arg, Value) else arg.items if isinstance(arg, Items) else arg
-            for each in inner:
-                yield from visit(each)
-
-    return visit((*op.args.values(), *op.results, *op.needs))
-
-
 def _symbols_made(op: Op) -> list[Symbol]:
     return [each for each in op.outputs if isinstance(each, Symbol)] + [symbol for symbol, _, _ in op.binds]
 
 
 def _by_block(ops: list[Op]) -> list[list[Op]]:
     """Layers that no collective separates are cut apart, so that one is compiled for all of them."""
-
-    def block(op: Op) -> str:
-        numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", op.module)
-        return numbered[0] if numbered else ""
-
-    groups = [(name, list(group)) for name, group in itertools.groupby(ops, block)]
+    groups = [(name, list(group)) for name, group in itertools.groupby(ops, lambda op: op.block)]
     is_layer = [bool(name) and len(group) >= _FEWEST_OPS_OF_A_BLOCK for name, group in groups]
     if sum(is_layer) < 2:
         return [ops]

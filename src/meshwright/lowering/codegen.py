@@ -106,7 +106,7 @@ class _Writer:
         call = self.spell(op.inputs[0]) if op.mark else self._call(op)
         targets = ["_" if output is None else self.spell(output) for output in op.outputs]
         unpacks = op.target in _SEVERAL_RESULTS
-        unpacks |= op.target.count(".") == 2 and _returns_several(resolve(op.target))
+        unpacks |= op.is_torchs and _returns_several(resolve(op.target))
         if op.needs:
             inputs = "".join(f", {self.spell(value)}" for value in op.inputs if op.kind != "aten.detach")
             empties = [

@@ -12,7 +12,7 @@ from typing import Any
 
 from meshwright.capture.cleanup import without_unused
 from meshwright.lowering.rank_graph import RankGraph
-from meshwright.sharding.op import Items, Op, Value, resolve
+from meshwright.sharding.op import Items, Op, Value
 
 _WIDE = ("float32", "float64")
 """A fused operator rounds once where the chain rounds at each step, which narrow floats would show."""
@@ -35,9 +35,7 @@ def fused(graph: RankGraph, reads_numbers: bool = False) -> RankGraph:
 
     With `reads_numbers`, a tensor's value may pass through Python: that needs the CPU, and no gradients.
     """
-    if any(
-        op.pinned and op.target.count(".") == 2 and resolve(op.target)._schema.is_mutable for op in graph.ops
-    ):
+    if any(op.writes for op in graph.ops):
         return graph
     fuser = _Fuser({output.name for output in graph.outputs if isinstance(output, Value)}, reads_numbers)
     for op in graph.ops:

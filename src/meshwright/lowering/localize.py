@@ -109,8 +109,8 @@ class _Lowering:
     def ops(self) -> list[Op]:
         return self.segments[-1].ops
 
-    def local(self, value: Value, layout: Layout, name: str | None = None) -> Value:
-        return Value(name or value.name, local_shape(value.shape, layout, self._mesh, self._at), value.dtype)
+    def local(self, value: Value, layout: Layout) -> Value:
+        return Value(value.name, local_shape(value.shape, layout, self._mesh, self._at), value.dtype)
 
     def hold_whole(self, value: Value) -> None:
         whole = replicated(self._mesh)

@@ -29,16 +29,21 @@ def nested(target: str, ops: list[Op], results: Sequence[Value], **args: Any) ->
     """An operator that is given `ops` as a function, with the tensors and the sizes that they use."""
     made = {value.name for op in ops for value in op.results}
     inputs = tuple({v.name: v for op in ops for v in op.inputs if v.name not in made}.values())
-    sizes = dict.fromkeys(_symbols_in([(*op.args.values(), *op.results, *op.needs) for op in ops]))
+    sizes = dict.fromkeys(symbol for op in ops for size in sizes_in(op) for symbol in symbols(size))
     own: dict[str, Any] = {"sizes": Items(tuple(sizes)), "body": RankGraph(inputs, ops, tuple(results))}
     own |= {"tensors": Items(inputs), **args}
     return Op(target, own, tuple(results), ops[0].module, ops[0].line, any(op.pinned for op in ops))
 
 
-def _symbols_in(arg: Any) -> Iterator[Symbol]:
-    inner = arg.shape if isinstance(arg, Value) else arg.items if isinstance(arg, Items) else arg
-    if isinstance(inner, list | tuple):
-        for each in inner:
-            yield from _symbols_in(each)
-    else:
-        yield from symbols(arg)
+def sizes_in(op: Op) -> Iterator[Symbol | Expr]:
+    """The sizes among its arguments, shapes and needs that are not fixed."""
+
+    def visit(arg: Any) -> Iterator[Symbol | Expr]:
+        if isinstance(arg, Symbol | Expr):
+            yield arg
+        elif isinstance(arg, Value | Items | list | tuple):
+            inner = arg.shape if isinstance(arg, Value) else arg.items if isinstance(arg, Items) else arg
+            for each in inner:
+                yield from visit(each)
+
+    return visit((*op.args.values(), *op.results, *op.needs))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 
 from meshwright.capture.graph import Graph
 from meshwright.sharding.op import Op, Value, resolve
@@ -42,7 +41,7 @@ def recomputed(graph: Graph) -> list[range]:
 
     What follows the last block is left out, since the backward pass needs it at once.
     """
-    blocks = [_block(op) for op in graph.ops]
+    blocks = [op.block for op in graph.ops]
     end = max((index + 1 for index, block in enumerate(blocks) if block), default=None)
     enough = min(_ENOUGH_OPS, max(_FEWEST_OPS, math.isqrt(len(blocks))))
     stretches, start = [], 0
@@ -69,8 +68,3 @@ def crossing(graph: Graph, stretch: range) -> list[Value]:
     made = {value.name for op in ops for value in op.results}
     used = dict.fromkeys(itertools.chain.from_iterable(op.inputs for op in ops))
     return [value for value in used if value.name not in made]
-
-
-def _block(op: Op) -> str:
-    numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", op.module)
-    return numbered[0] if numbered else ""

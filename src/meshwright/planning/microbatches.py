@@ -161,13 +161,15 @@ class _Rows:
         return WHOLE_BATCH if arg == self._batch else arg
 
 
-def count_for(division: Division, placed: Placed, mesh: Mesh, rows: int) -> int:
-    """Unless the user chose, a micro-batch has a row for each rank that shares it."""
+def dealt_rows(division: Division, placed: Placed, mesh: Mesh, rows: int) -> list[int]:
+    """The rows of each micro-batch. Unless the user chose, it has one for each rank that shares it."""
+    most = rows
     if placed.execution.microbatches is None:
         for axis, parts in enumerate(mesh.shape):
             cuts = (each for layout in placed.layouts.values() if isinstance(each := layout[axis], Split))
-            rows //= parts if any(split.cut.units == placed.graph.batch for split in cuts) else 1
-    return max(1, min(division.count, rows))
+            most //= parts if any(split.cut.units == placed.graph.batch for split in cuts) else 1
+    count = max(1, min(division.count, most))
+    return [rows // count + (index < rows % count) for index in range(count)]
 
 
 def one_at_a_time(obstacle: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshwright.planning.cost import Costs
-from meshwright.planning.microbatches import count_for, divide
+from meshwright.planning.microbatches import dealt_rows, divide
 from meshwright.planning.placed import Placed
 from meshwright.planning.stages import pipeline_axis, stages_of
 
@@ -30,7 +30,7 @@ class Overlap:
         division = divide(placed.only_loss(), mesh)
         if division is None or division.obstacle:
             return cls(obstacle=division.obstacle if division else "")
-        count = count_for(division, placed, mesh, costs.size(graph.batch or 1))
+        count = len(dealt_rows(division, placed, mesh, costs.size(graph.batch or 1)))
         if axis is None:
             return cls(count)
         parts = mesh.shape[axis]

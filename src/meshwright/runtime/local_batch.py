@@ -42,11 +42,9 @@ class LocalBatch:
         args, kwargs = tree_map_only(torch.Tensor, torch.ops.aten.alias, (list(call[0]), dict(call[1])))
         self._tree = self._flat.describe([args, dict(sorted(kwargs.items()))])
         reports = self._exchange(world)
-        shapes = {
-            shard_of(mesh, axes, rank)[0]: report for rank, report in reversed(list(enumerate(reports)))
-        }
+        shapes: dict[int, list[tuple[list[int], bool]]] = {}
         for rank, report in enumerate(reports):
-            if report != shapes[shard_of(mesh, axes, rank)[0]]:
+            if report != shapes.setdefault(shard_of(mesh, axes, rank)[0], report):
                 raise RankError(
                     f"Rank {rank} passed other inputs than a rank with the same part of the batch. Choose "
                     "each rank's data by meshwright.data_shard(model)."

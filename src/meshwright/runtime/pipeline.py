@@ -13,7 +13,7 @@ from meshwright.lowering.buckets import BUCKET_BYTES
 from meshwright.lowering.group import Group, Parcel, part
 from meshwright.lowering.randomness import SEED, mixed
 from meshwright.lowering.stages import Link, lower_stages
-from meshwright.planning.microbatches import WHOLE_BATCH, Division, count_for
+from meshwright.planning.microbatches import WHOLE_BATCH, Division, dealt_rows
 from meshwright.planning.placed import Placed
 from meshwright.planning.stages import pipeline_axis
 from meshwright.runtime.backend_group import Alone
@@ -90,8 +90,7 @@ class _Step:
         self._given, self._scale, self._device = given, scale, pipeline.workshop.device
         batch = pipeline.placed.graph.batch
         self._total = rows = sizes[batch.number] if batch else 1
-        count = count_for(pipeline.division, pipeline.placed, pipeline.workshop.mesh, rows)
-        self._rows = [rows // count + (index < rows % count) for index in range(count)]
+        self._rows = dealt_rows(pipeline.division, pipeline.placed, pipeline.workshop.mesh, rows)
         self._sizes = [
             {**sizes, WHOLE_BATCH.number: rows, SEED.number: mixed(sizes[SEED.number], index)}
             | ({batch.number: own} if batch else {})

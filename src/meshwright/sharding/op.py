@@ -86,8 +86,25 @@ class Op(msgspec.Struct, frozen=True, array_like=True, dict=True):
         return self.inputs + self.results
 
     @property
+    def is_torchs(self) -> bool:
+        """A rank's program also has collectives and functions of our own, which `resolve` does not know."""
+        return self.target.count(".") == 2
+
+    @property
     def is_random(self) -> bool:
-        return self.draws or (self.pinned and torch.Tag.nondeterministic_seeded in resolve(self.target).tags)
+        return self.draws or (
+            self.pinned and self.is_torchs and torch.Tag.nondeterministic_seeded in resolve(self.target).tags
+        )
+
+    @property
+    def writes(self) -> bool:
+        return self.pinned and self.is_torchs and resolve(self.target)._schema.is_mutable
+
+    @property
+    def block(self) -> str:
+        """The outermost numbered module that it is in, such as `layers.3`."""
+        numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", self.module)
+        return numbered[0] if numbered else ""
 
     @property
     def gives_size(self) -> bool:
