@@ -13,12 +13,12 @@ from meshwright.devices.ascend.formats import soc_family
 from meshwright.errors import CaptureError
 from meshwright.kernels.ascend import operators, products
 from meshwright.kernels.ascend.emitter import NoKernel
-from meshwright.kernels.ascend.weights import nz_weights
 from meshwright.kernels.descriptor import Kernel, Slot, Tensor
 from meshwright.kernels.flow import unnested
 from meshwright.kernels.programs import RankProgram
 from meshwright.kernels.stretches import VIEWS
 from meshwright.kernels.targets import Target
+from meshwright.planning.nz import kept_as_nz
 from meshwright.sharding.op import Complex, Constant, Items, Op, Value, resolve
 from meshwright.sharding.sizes import Expr, Sizes, Symbol, evaluate
 
@@ -52,7 +52,7 @@ def take_inventory(programs: Iterable[RankProgram], target: Target, weights_are_
     uses: dict[str | Missing, Use[Any]] = {}
     translated: dict[bytes, list[Kernel] | list[Missing]] = {}
     for program in programs:
-        nz = nz_weights(program.graph, program.parameters) if weights_are_nz else set()
+        nz = kept_as_nz(unnested(program.graph.ops), program.parameters) if weights_are_nz else frozenset()
         for op in unnested(program.graph.ops):
             if op.mark or op.target.startswith(_COMMUNICATION):
                 continue

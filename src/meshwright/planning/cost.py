@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshwright.capture.graph import Graph
-from meshwright.devices.ascend.formats import NZ_DTYPES
 from meshwright.devices.ascend.layouts import nz_elements
 from meshwright.devices.profiles import Profile
+from meshwright.planning.nz import kept_as_nz
 from meshwright.planning.placed import Choice
 from meshwright.sharding.cut import Cut
 from meshwright.sharding.layout import (
@@ -36,7 +36,6 @@ _UNKNOWN_SIZE = 16
 """Assumed for a size that depends on a tensor's values."""
 _BACKWARD = 2
 """A backward pass does about twice the work of the forward one."""
-_RIGHT_FACTORS = {"aten.linear": "weight", "aten.mm": "mat2", "aten.addmm": "mat2", "aten.matmul": "other"}
 
 
 def _nominal(name: str, flops: float, memory: float, link: float, operator_seconds: float) -> Profile:
@@ -207,17 +206,4 @@ def gradient_sums(steps: Sequence[Step], layout: Layout, axes: Sequence[int]) ->
 
 
 def blocked_weights(graph: Graph, nz_weights: bool) -> frozenset[str]:
-    """The matrices that are kept in Ascend's FRACTAL_NZ: those that only ever multiply from the right."""
-    matrices = (
-        value for value in graph.parameters if nz_weights and value.ndim == 2 and value.dtype in NZ_DTYPES
-    )
-    origins = {value.name: value.name for value in matrices}
-    factors, others = set[str](), set[str]()
-    for op in graph.ops if origins else ():
-        for value in (each for each in op.inputs if each.name in origins):
-            if op.mark:
-                origins[op.results[0].name] = origins[value.name]
-            else:
-                is_factor = op.args.get(_RIGHT_FACTORS.get(op.kind, "")) == value
-                (factors if is_factor else others).add(origins[value.name])
-    return frozenset(factors - others)
+    return kept_as_nz(graph.ops, [value.name for value in graph.parameters]) if nz_weights else frozenset()

@@ -10,19 +10,11 @@ from meshwright.devices.ascend import layouts
 from meshwright.devices.ascend.layouts import FRACTAL_Z, NC1HWC0, NZ
 from meshwright.kernels.ascend.emitter import Emitter, NoKernel, stored_as, tensor_of
 from meshwright.kernels.descriptor import Tensor
+from meshwright.planning.nz import FACTORS
 from meshwright.sharding.op import Op, Value
 
 KEPT_AS_NZ = "kept as NZ"
 """The name that stands for such a weight in an operator that is translated."""
-
-# The left factor, the right one, and the bias.
-FACTORS = {
-    "aten.linear": ("input", "weight", "bias"),
-    "aten.addmm": ("mat1", "mat2", "self"),
-    "aten.mm": ("self", "mat2", ""),
-    "aten.bmm": ("self", "mat2", ""),
-    "aten.matmul": ("self", "other", ""),
-}
 
 
 def _product(out: Emitter, op: Op) -> None:
