@@ -18,6 +18,7 @@ from tests.launch.enclosure import beside, enclosed, listening, unroutable_sends
 from tests.launch.helpers import PATIENCE_SECONDS, alive, by_rank, column, eventually
 
 pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="the ray extra is not installed")
+LOST_NODE = r"first failure: rank \d .* is gone: .*Ray node (\w+)"
 
 
 class Cluster:
@@ -183,8 +184,21 @@ def test_a_lost_node_is_named_and_the_job_restarts_from_the_shipped_script(clust
     cluster.ask("remove", node=survivor, graceful=True)
 
     assert done.returncode == 1
-    assert re.findall(r"first failure: rank \d .* is gone: .*Ray node (\w+)", done.stderr) == lost
+    assert re.findall(LOST_NODE, done.stderr) == lost, done.stderr
     assert {("0", "shipped", survivor), ("1", "shipped", survivor)} <= set(map(tuple, by_rank(done.stdout)))
+
+
+def test_the_node_is_named_when_its_actor_outlives_the_keeper(cluster, launcher):
+    """The order in which a node's processes may be heard to end when it dies."""
+    script = "print(json.dumps([os.environ['MESHWRIGHT_HOST_ID']])); mark('worker'); wait_for('never')"
+    job = launcher.start(*cluster.flags, "--device", "cpu", "-n", 1, launcher.script(script))
+    [worker] = launcher.marked("worker")
+    worker.parent().kill()
+    done = launcher.finish(job)
+    assert done.returncode == 1
+    [[node]] = by_rank(done.stdout)
+    assert re.findall(LOST_NODE, done.stderr) == [node]
+    eventually(lambda: not alive(worker), "the worker to end")
 
 
 def test_an_address_where_nothing_answers(cluster, launcher):

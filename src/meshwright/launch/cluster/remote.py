@@ -1,7 +1,7 @@
 """Talk to the agents: ask them things, and gather their events."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import ray
@@ -70,13 +70,7 @@ class RemoteTeam:
         while polls and not self._closed:
             for poll in ray.wait(list(polls), timeout=0.5)[0]:
                 position = polls.pop(poll)
-                try:
-                    events = ray.get(poll)
-                except RayError as error:
-                    reason = f"Ray lost its actor on node {self._slots[position].node}: {_cause(error)}"
-                    lost = [worker.rank for worker in self._crews[position] if worker.rank in running]
-                    events = [*(Lost(rank, reason) for rank in lost), Finished([])]
-                for event in events:
+                for event in self._events(poll, position, running):
                     if isinstance(event, Finished):
                         survivors += event.survivors
                         break
@@ -87,6 +81,18 @@ class RemoteTeam:
                     if not self._closed:
                         polls[self._agents[position].poll.remote()] = position
         emit(Finished(survivors))
+
+    def _events(self, poll: Any, position: int, running: Container[int | None]) -> list[Event]:
+        node = self._slots[position].node
+        try:
+            events = ray.get(poll)
+        except RayError as error:
+            reason = f"Ray lost its actor on node {node}: {_cause(error)}"
+            lost = [worker.rank for worker in self._crews[position] if worker.rank in running]
+            return [*(Lost(rank, reason) for rank in lost), Finished([])]
+        # An actor whose node has died kills its children and then exits, and may answer in between.
+        where = f" on node {node}, as Ray does when it loses a node"
+        return [Lost(each.rank, each.reason + where) if isinstance(each, Lost) else each for each in events]
 
 
 def _cause(error: RayError) -> str:
