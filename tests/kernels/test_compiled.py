@@ -40,15 +40,22 @@ def on_two_ranks(model, args, plan, work, compiles=True):
     def run(world):
         split = parallelize_in(world, model, args, {}, None, plan, {})
         engine_of(split).compiles = compiles
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*uncompiled")
-            return work(split)
+        return work(split)
 
-    return run_ranks(2, run)
+    # The filters are the process's, so a rank that ended first would take them from the other.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*uncompiled")
+        return run_ranks(2, run)
 
 
 def plan_of(model, args, **options):
     return mw.plan(model, args, mesh=mw.Mesh(tp=2), hardware="h100", search=False, **options)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    """Compiled sums round otherwise, and how far depends on the weights."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture
@@ -204,6 +211,27 @@ def test_what_cannot_be_compiled_runs_in_its_place(asked):
     model, inputs = Awkward(), [torch.randn(6, rows).t() for rows in (5, 2, 3, 1)]
     plan = plan_of(model, inputs[:1], shard={"x": ("tp", None)})
     compiled, plain = (on_two_ranks(model, inputs[:1], plan, work, compiles) for compiles in (True, False))
+    torch.testing.assert_close(compiled, plain)
+    assert asked
+
+
+def test_split_dropout_draws_the_same_mask_whatever_the_order_in_memory(asked):
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(6))
+
+        def forward(self, x):
+            return nn.functional.dropout((x * self.scale).sin(), 0.5).square().sum()
+
+    def work(split):
+        torch.manual_seed(0)
+        return [mw.forward_backward(split, each) for each in (x, x.contiguous())], split.scale.grad
+
+    model, x = Noisy(), torch.randn(6, 10).t()
+    plan = plan_of(model, (x,), shard={"x": ("tp", None)}, train=True)
+    assert any(op.draws for op in plan._placed.graph.ops)
+    compiled, plain = (on_two_ranks(model, (x,), plan, work, compiles) for compiles in (True, False))
     torch.testing.assert_close(compiled, plain)
     assert asked
 

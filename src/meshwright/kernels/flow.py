@@ -47,7 +47,7 @@ def order_matters(graph: RankGraph) -> set[str]:
     """Most operators hand their inputs' order on, and dropout draws its numbers in that order."""
     names: set[str] = set()
     for op in reversed(graph.ops):
-        is_random = any(each.pinned and each.is_random for each in unnested([op]))
+        is_random = any(each.is_random for each in unnested([op]))
         if is_random or (op.kind not in _CONTIGUOUS and any(value.name in names for value in op.results)):
             names.update(value.name for value in op.inputs)
     return names

@@ -129,7 +129,7 @@ def _runs(ops: list[Op], ends: dict[str, int]) -> Iterator[tuple[bool, list[Op]]
 
 def _is_compilable(op: Op) -> bool:
     """Whether its results follow from its arguments alone, and compiled code treats bad values alike."""
-    if op.pinned or op.gives_size or not op.results:
+    if op.pinned or op.is_random or op.gives_size or not op.results:
         return False
     if any("complex" in value.dtype for value in op.tensors) or not all(map(_is_whole, sizes_in(op))):
         return False
