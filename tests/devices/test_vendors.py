@@ -1,17 +1,15 @@
 """Detection of every other vendor, plug-ins, broken tools, and the command."""
 
-import contextlib
 import json
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from meshwright.devices import Device, supports_bfloat16, survey, vendor, visible_devices
 from meshwright.errors import DeviceError
 from tests.devices.machine import GPU_UUIDS, MESHWRIGHT, SLICE_UUIDS
-from tests.launch.helpers import alive, eventually
+from tests.launch.helpers import eventually, has_ended, start_time_limits_when
 
 GIB = 1 << 30
 
@@ -210,18 +208,17 @@ def test_a_broken_tool_costs_one_warning_that_names_it(machine, tool, behaviour)
     assert [str(device) for listing in listings for device in listing.visible] == ["ascend:0", "cpu:0"]
 
 
-def test_a_hung_tool_is_asked_once_and_killed_with_its_children(machine):
+def test_a_hung_tool_is_asked_once_and_killed_with_its_children(machine, monkeypatch):
     record = machine.write("/pids")
     machine.program("npu-smi", f"/bin/sleep 600 & echo $! >> {record}; wait")
     machine.device_files("davinci", [0, 1])
-    machine.set(MESHWRIGHT_PROBE_TIMEOUT=2)
+    machine.set(MESHWRIGHT_PROBE_TIMEOUT=0.5)
+    start_time_limits_when(monkeypatch, record.read_text)
     [listing] = survey("ascend")
     assert len(listing.visible) == 2
-    assert listing.warnings[0].startswith("npu-smi info did not answer in 2 s")
+    assert listing.warnings[0].startswith("npu-smi info did not answer in 0.5 s")
     [pid] = map(int, record.read_text().split())
-    with contextlib.suppress(psutil.NoSuchProcess):  # a killed process takes a moment to end
-        child = psutil.Process(pid)
-        eventually(lambda: not alive(child), "the tool's child to end")
+    eventually(lambda: has_ended(pid), "the tool's child to end")
 
 
 def test_an_unknown_kind_is_answered_with_the_known_ones():

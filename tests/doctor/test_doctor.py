@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from meshwright.children import Children, Ended
 from meshwright.devices import Device, vendor
 from meshwright.doctor import exercise, versions
-from meshwright.doctor.children import Ended
 from meshwright.doctor.examine import examine
 from meshwright.doctor.machine import shared_memory_check
 from tests.devices.machine import MESHWRIGHT
@@ -134,7 +134,7 @@ def test_small_shared_memory(machine, kib, status):
 )
 def test_a_failed_collective_on_first_generation_chips(monkeypatch, ended, words):
     commands = []
-    monkeypatch.setattr(exercise, "run_all", lambda some, *_: commands.extend(some) or [ended])
+    monkeypatch.setattr(Children, "run", lambda _, command, seconds: commands.append(command) or ended)
     devices = [Device("ascend", n, str(n), "Ascend910B") for n in (2, 4, 5, 7)]
     check = exercise.collective("ascend", devices, 5)
     assert check.status == "failed" and words in check.remedy

@@ -47,8 +47,8 @@ BUILD = """
         if fault(operator) == "raise":
             raise RuntimeError("E80012: the shape is not supported")
         if fault(operator) == "hang":
-            note(helper=subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"]).pid)
-            time.sleep(60)
+            note(helper=subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid)
+            time.sleep(600)
         if fault(operator) == "silent":
             return
         binary = b"ELF" + name.encode()

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 from torch import nn
@@ -17,6 +16,7 @@ from meshwright.kernels.ascend.weights import keep_as_nz
 from meshwright.kernels.descriptor import Kernel, Tensor
 from meshwright.kernels.programs import programs_of
 from tests.kernels import cann
+from tests.launch.helpers import eventually, has_ended, start_time_limits_when
 
 CURRENT, LEGACY, CUSTOM = (
     "built-in/op_impl/ai_core/tbe",
@@ -305,14 +305,11 @@ def test_a_failure_loses_no_other_result(plan, kernels, calls, monkeypatch):
 def test_a_hung_build_is_ended_with_what_it_started(plan, kernels, calls, monkeypatch, tmp_path):
     monkeypatch.setenv("TBE_IMPL_PATH", str(cann.install_library(tmp_path / "small", ["Relu"])))
     monkeypatch.setenv("FAULTS", "Relu=hang")
-    assert "over 2 s" in kernels("build", plan, "--timeout", "2", code=1)["kernels"][0]["detail"]
+    notes = tmp_path / "calls"
+    start_time_limits_when(monkeypatch, lambda: notes.exists() and "helper" in notes.read_text())
+    assert "over 1 s" in kernels("build", plan, "--timeout", "1", code=1)["kernels"][0]["detail"]
     (helper,) = (call["helper"] for call in calls() if "helper" in call)
-    try:
-        process = psutil.Process(helper)
-        psutil.wait_procs([process], timeout=0.5)
-        assert process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        pass
+    eventually(lambda: has_ended(helper), "the build's child to end")
 
 
 def test_the_compilers_run_once_when_they_are_installed(plan, kernels, calls, monkeypatch, tmp_path):

@@ -51,6 +51,24 @@ def alive(process: psutil.Process) -> bool:
         return False
 
 
+def has_ended(pid: int) -> bool:
+    try:
+        return not alive(psutil.Process(pid))
+    except psutil.NoSuchProcess:
+        return True
+
+
+def start_time_limits_when(monkeypatch, condition):
+    """A child's time runs only once it has got so far, however long a busy machine makes that take."""
+    for name in ("wait", "communicate"):
+
+        def delayed(*args, real=getattr(subprocess.Popen, name), **options):  # noqa: B008
+            eventually(condition, "the child to get under way")
+            return real(*args, **options)
+
+        monkeypatch.setattr(subprocess.Popen, name, delayed)
+
+
 def by_rank(stdout: str) -> list:
     """What each rank printed as one line of JSON."""
     lines = re.findall(r"(?m)^\[rank (\d+) \S+\] ([\[{].*)$", stdout)

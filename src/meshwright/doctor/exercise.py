@@ -5,13 +5,13 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from meshwright.children import Children, Command, Ended, side_by_side
 from meshwright.devices import Device, cpu_budget, vendor
 from meshwright.devices.ascend.chips import is_first_generation
 from meshwright.devices.process import mask_in_force
 from meshwright.diagnose.scan import scan_text
 from meshwright.diagnose.summary import signal_name
 from meshwright.doctor.check import Check, diagnosed
-from meshwright.doctor.children import Command, Ended, run_all
 from meshwright.doctor.protocol import WrongResult, heard
 from meshwright.launch.supervisor import TIMED_OUT
 
@@ -34,7 +34,9 @@ def exercise(devices: Sequence[Device], through: str, seconds: float) -> Iterato
         if device.slice_of:  # a process sees only one MIG slice
             index, env = 0, {mask_in_force(vendor(device.kind), os.environ)[1]: device.uuid or device.label}
         commands.append(Command([*_PYTHON, module, device.kind, str(index), str(seconds)], env))
-    for device, ended in zip(devices, run_all(commands, seconds, max(2, min(8, cpu_budget())))):
+    at_once = max(2, min(8, cpu_budget()))
+    endings = side_by_side(lambda children, command: children.run(command, seconds), commands, at_once)
+    for device, ended in zip(devices, endings):
         yield _verdict(f"{device} through {through}", device, ended, seconds)
 
 
@@ -84,7 +86,7 @@ def collective(kind: str, devices: Sequence[Device], seconds: float) -> Check:
         flags += ["--standalone", "--device", kind, "--timeout", str(seconds), "--log-dir", logs]
         launch = [*_PYTHON, "meshwright", "launch", *flags, "--no-python"]
         command = Command([*launch, *_PYTHON, "meshwright.doctor.collective"], env)
-        [ended] = run_all([command], seconds + _TEARDOWN_SECONDS, 1)
+        ended = Children().run(command, seconds + _TEARDOWN_SECONDS)
     if ended.code == 0 and (backend := heard(ended.stdout).get("result")):
         return Check(subject, "ok", f"Sums and a gather across {ranks}, through {backend}")
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from meshwright import cache
-from meshwright.kernels.ascend.children import Children
+from meshwright.children import Children, Command, side_by_side
+from meshwright.devices.probe import last_line
 from meshwright.kernels.ascend.library import Binding
 from meshwright.kernels.ascend.request import read_request, write_request
 from meshwright.kernels.outcome import Outcome
@@ -41,9 +42,8 @@ def build_all(
     report: Callable[[Outcome], None],
 ) -> list[Outcome]:
     """Each kernel's files go to `folder`/kernel_meta, and what a failed build printed to `folder`/logs."""
-    children = Children()
 
-    def build(binding: Binding) -> Outcome:
+    def build(children: Children, binding: Binding) -> Outcome:
         name = binding.kernel.name
         log = folder / "logs" / f"{name}.log"
         try:
@@ -57,12 +57,20 @@ def build_all(
         report(outcome)
         return outcome
 
-    pool = ThreadPoolExecutor(jobs)
+    return side_by_side(build, bindings, jobs)
+
+
+def attempt(children: Children, command: Command, seconds: float) -> str:
+    """Runs a compiler. Gives what went wrong, or ""."""
     try:
-        return list(pool.map(build, bindings))
-    finally:
-        children.stop()
-        pool.shutdown(cancel_futures=True)
+        ended = children.run(command, seconds)
+    except OSError as error:
+        return f"it cannot be started ({error.strerror})"
+    if ended.code is None:
+        return f"it took over {seconds:g} s; raise --timeout"
+    if ended.code < 0:
+        return f"it crashed ({signal.strsignal(-ended.code) or f'signal {-ended.code}'})"
+    return f"it exited with {ended.code}: {last_line(ended.stdout)}" if ended.code else ""
 
 
 def _cached(
@@ -88,7 +96,8 @@ def _build(order: dict[str, Any], children: Children, log: Path, seconds: float)
     stdin = json.dumps(order | {"seconds": math.ceil(seconds) + _GRACE_SECONDS}).encode()
     with tempfile.TemporaryDirectory(prefix="meshwright-", ignore_cleanup_errors=True) as scratch:
         # -P keeps the script's neighbours from standing in for libraries.
-        if fault := children.run([sys.executable, "-P", str(_CHILD)], Path(scratch), log, seconds, stdin):
+        command = Command([sys.executable, "-P", str(_CHILD)], folder=Path(scratch), stdin=stdin, log=log)
+        if fault := attempt(children, command, seconds):
             raise _Failure(fault)
         made = (path for path in Path(scratch).glob(f"kernel_meta/{name}*") if path.suffix in (".o", ".json"))
         files = {path.name: path.read_bytes() for path in made}

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright import cache
+from meshwright.children import Children, Command
 from meshwright.errors import MeshwrightError
 from meshwright.kernels.ascend import tool_inputs
-from meshwright.kernels.ascend.build import build_all, request_of
-from meshwright.kernels.ascend.children import Children
+from meshwright.kernels.ascend.build import attempt, build_all, request_of
 from meshwright.kernels.ascend.library import Binding, Library, Unsupported, module_name
 from meshwright.kernels.ascend.request import write_request
 from meshwright.kernels.descriptor import Kernel
@@ -110,8 +110,8 @@ class Package:
             before = _files(output)
             if before and entry.read() == _digest(output):
                 return Outcome(tool, "cached", str(output))
-            command = [os.path.abspath(program), *arguments, *tuning]
-            fault = Children().run(command, self.folder / "logs", log, self.seconds * len(kernels))
+            command = Command([os.path.abspath(program), *arguments, *tuning], folder=log.parent, log=log)
+            fault = attempt(Children(), command, self.seconds * len(kernels))
             # A kernel that fails is only logged, and the exit code may not tell.
             fresh = [path for path, stamp in _files(output).items() if before.get(path) != stamp]
             if not fault and (absent := [e for e in expected if not any(path.match(e) for path in fresh)]):
