@@ -12,7 +12,7 @@ from typing import Any
 from meshwright.errors import MeshwrightError
 from meshwright.units import format_bytes
 
-MOST_BYTES, MOST_LEVELS = 8 * 2**20, 32
+MOST_BYTES, MOST_VALUES, MOST_LEVELS = 8 * 2**20, 250_000, 32
 _MOST_FAULTS = 1000
 _ABSENT = object()
 _KINDS = {
@@ -52,6 +52,12 @@ def read_json(path: str) -> Any:
     if len(data) > MOST_BYTES:
         raise MeshwrightError(
             f"{name} is larger than {format_bytes(MOST_BYTES)}, and a kernel request has a few KiB. "
+            "Give one request."
+        )
+    # Reading takes time by the value, and one of these stands before each, in any encoding.
+    if sum(map(data.count, (b",", b"[", b"{"))) > MOST_VALUES:
+        raise MeshwrightError(
+            f"{name} holds more than {MOST_VALUES:,} values, and a kernel request has a few hundred. "
             "Give one request."
         )
     too_deep = MeshwrightError(
