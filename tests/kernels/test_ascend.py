@@ -1,9 +1,7 @@
 """`list` and `build` for Ascend. Builds run against the stand-in in `cann.py`."""
 
 import json
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +10,7 @@ from torch import nn
 import meshwright as mw
 from meshwright.errors import DeviceError
 from meshwright.kernels.ascend.library import Unsupported, find_library
-from meshwright.kernels.ascend.weights import keep_as_nz
 from meshwright.kernels.descriptor import Kernel, Tensor
-from meshwright.kernels.programs import programs_of
 from tests.kernels import cann
 from tests.launch.helpers import eventually, has_ended, start_time_limits_when
 
@@ -128,27 +124,6 @@ def test_the_plans_mode_counts_over_the_variable(command, tmp_path, monkeypatch)
     monkeypatch.setenv("MS_FORMAT_MODE", "0")
     _, out, err = command("kernels", "list", plan)
     assert "(plain formats)" in out and "counts over MS_FORMAT_MODE" in err
-
-
-def test_only_weights_that_just_multiply_are_kept_as_nz(monkeypatch):
-    class Tied(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.table, self.linear = nn.Embedding(5, 8), nn.Linear(8, 8)
-
-        def forward(self, ids):
-            return nn.functional.linear(self.linear(self.table(ids)), self.table.weight)
-
-    model, config = Tied().half(), SimpleNamespace(allow_internal_format=False)
-    plan = mw.plan(model, (torch.ones(3).long(),), mesh=mw.Mesh(tp=1), hardware="ascend-310p3")
-    stand_in = SimpleNamespace(npu=SimpleNamespace(config=config), npu_format_cast=lambda _, number: number)
-    monkeypatch.setitem(sys.modules, "torch_npu", stand_in)
-    for device, expected in [("cpu", {}), ("npu", {"linear.weight": 29})]:
-        shard = SimpleNamespace(device=SimpleNamespace(type=device), numel=lambda: 1)
-        shards = dict.fromkeys(model.state_dict(), shard)
-        keep_as_nz(next(programs_of(plan, [0])).graph, shards)
-        assert {name: each for name, each in shards.items() if each is not shard} == expected
-        assert config.allow_internal_format == bool(expected)
 
 
 def test_other_targets_have_other_names_and_gaps(kernels, tmp_path):

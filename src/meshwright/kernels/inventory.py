@@ -52,7 +52,7 @@ def take_inventory(programs: Iterable[RankProgram], target: Target, weights_are_
     uses: dict[str | Missing, Use[Any]] = {}
     translated: dict[bytes, list[Kernel] | list[Missing]] = {}
     for program in programs:
-        nz = kept_as_nz(unnested(program.graph.ops), program.parameters) if weights_are_nz else frozenset()
+        nz = kept_as_nz(unnested(program.graph.ops), program.convertible) if weights_are_nz else frozenset()
         for op in unnested(program.graph.ops):
             if op.mark or op.target.startswith(_COMMUNICATION):
                 continue

@@ -23,7 +23,8 @@ class RankProgram:
     graph: RankGraph
     sizes: Sizes
     """The planned value of each symbol, but for those that depend on a tensor's values."""
-    parameters: frozenset[str] = frozenset()
+    convertible: frozenset[str] = frozenset()
+    """The parameters that a job may keep in another format. One that trains keeps all of them plain."""
     learners: frozenset[str] = frozenset()
     """The parameters and inputs that get a gradient."""
 
@@ -45,7 +46,7 @@ def programs_of(plan: Plan, positions: Iterable[int], every_kind: bool = False) 
     placed = plan._placed if is_seeded else with_whole_draws(plan._placed)
     step = placed.only_loss() if graph.train and graph.loss is not None else None
     division = step and divide(step, mesh)
-    parameters = frozenset(value.name for value in graph.parameters)
+    convertible = frozenset(value.name for value in graph.parameters if not graph.train)
     learners = graph.trainable if graph.train else frozenset()
     for rank in (mesh.ranks[position] for position in positions):
         parts: list[tuple[RankGraph, Sizes, frozenset[str]]]
@@ -55,7 +56,7 @@ def programs_of(plan: Plan, positions: Iterable[int], every_kind: bool = False) 
             kinds = [placed, step] if step and every_kind else [placed]
             parts = [(localize(each, mesh, rank, None, is_seeded), graph.sizes, learners) for each in kinds]
         for own, sizes, names in parts:
-            yield RankProgram(rank, without_marks(own), sizes, parameters, names)
+            yield RankProgram(rank, without_marks(own), sizes, convertible, names)
 
 
 def _in_microbatches(
