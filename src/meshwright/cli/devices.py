@@ -2,17 +2,16 @@
 
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
+from meshwright.cli.options import AsJson
 from meshwright.units import format_bytes
 
 if TYPE_CHECKING:
     from meshwright.devices import Device, Listing
 
 
-def devices(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
+def devices(as_json: AsJson = False) -> None:
     """List every vendor's devices, and say which of them a mask hides and why."""
     from meshwright.devices import survey
 

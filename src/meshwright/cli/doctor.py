@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from meshwright.cli.options import AsJson
 from meshwright.errors import MeshwrightError
+from meshwright.text import printable
 
 if TYPE_CHECKING:
     from meshwright.doctor.check import Check
@@ -23,7 +25,7 @@ def doctor(
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="The time that each device, and each collective, gets.")
     ] = 60,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Exercise each device and a collective; say what is broken and how to mend it."""
     from meshwright.doctor.examine import examine
@@ -46,8 +48,6 @@ def doctor(
 
 
 def _show(check: "Check") -> None:
-    from meshwright.diagnose.lines import printable
-
     first, *rest = map(printable, check.detail.expandtabs().splitlines())
     rest += [f"Remedy: {printable(check.remedy)}"] if check.remedy else []
     status = typer.style(f"{check.status:8}", fg=_COLOURS[check.status])

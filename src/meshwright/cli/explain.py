@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
+from meshwright.cli.options import AsJson
 from meshwright.errors import MeshwrightError
+from meshwright.text import printable
 
 if TYPE_CHECKING:
     from meshwright.diagnose.scan import Scan
@@ -30,7 +32,7 @@ def explain(
             help="Codes or message ids; a message; log files or folders; or - for stdin (the default).",
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Turn an error code or a log into a cause and a remedy."""
     from meshwright.diagnose import wording
@@ -81,8 +83,6 @@ def _stdin() -> io.BufferedReader:
 
 def _read_message(scan: "Scan", words: list[str], is_log: list[bool]) -> None:
     """Words that tell of no failure may well be a mistyped path or option."""
-    from meshwright.diagnose.lines import printable
-
     message = " ".join(words)
     if not any(is_log):
         scan.read(io.BufferedReader(io.BytesIO(os.fsencode(message))), "")
@@ -97,8 +97,6 @@ def _read_message(scan: "Scan", words: list[str], is_log: list[bool]) -> None:
 
 
 def _read(scan: "Scan", word: str) -> None:
-    from meshwright.diagnose.lines import printable
-
     paths = [Path(word)]
     if word != "-" and paths[0].is_dir():
         paths = [path for path in paths[0].rglob("*") if path.is_file()]

@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from meshwright.cli import options as shared
 from meshwright.errors import MeshwrightError
+from meshwright.text import printable
 
 if TYPE_CHECKING:
     from meshwright.kernels.inventory import Inventory
@@ -240,6 +241,7 @@ def _show(lines: Iterable[str], stream: TextIO | None = None) -> None:
     """Text from a file can neither steer the terminal nor fail to be encoded."""
     stream = stream or sys.stdout
     for line in lines:
-        safe = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
-        stream.write(safe.encode(stream.encoding, "backslashreplace").decode(stream.encoding) + "\n")
+        stream.write(
+            printable(line).encode(stream.encoding, "backslashreplace").decode(stream.encoding) + "\n"
+        )
     stream.flush()

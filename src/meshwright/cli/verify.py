@@ -11,6 +11,7 @@ from typer import Option
 
 from meshwright.cli import options as shared
 from meshwright.errors import MeshwrightError
+from meshwright.text import printable
 
 
 def verify(
@@ -72,8 +73,6 @@ def verify(
             )
         with progress.stage("Comparing"):
             result = mw.verify(subject.model, subject.args, subject.kwargs, mesh=mw.Mesh(**axes), **options)
-
-    from meshwright.report.words import printable
 
     if as_json:
         errors = {"output_error": result.output_error, "gradient_error": result.gradient_error}

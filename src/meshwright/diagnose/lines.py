@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from meshwright.diagnose import codes
 from meshwright.diagnose.catalogue import Failure, Phrase
 from meshwright.diagnose.codes import Code
+from meshwright.text import printable
 
 CODE_CONTEXT = (
     r"(?:code|ret|retval|result|status|err|error|errno|return|returned|failed|with)(?: is)?[ :=\[(\"']{0,4}"
@@ -184,11 +185,6 @@ def read_line(text: str, candidates: Sequence[Phrase], exception: str | None = N
         or (bool(labels) and not named and all(each[0] == "W" for each in labels)),
         quote=_quote(text, start),
     )
-
-
-def printable(text: str) -> str:
-    """Other people's text must not act on the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)
 
 
 def _quote(text: str, start: int) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from meshwright.diagnose.catalogue import Failure
 from meshwright.diagnose.codes import Code
 from meshwright.diagnose.findings import Finding
-from meshwright.diagnose.lines import printable
+from meshwright.text import printable
 
 _MOST_SHOWN = 8
 _NO_CAUSE = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable
 
-from meshwright.report.words import printable
+from meshwright.text import printable
 
 
 class Markup(str):

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from meshwright.planning.summary import Summary
 from meshwright.report import fold, words
+from meshwright.text import printable
 from meshwright.units import format_bytes
 
 _MOST_RANK_COLUMNS, _MOST_WEIGHTS, _MOST_ENTRIES = 4, 24, 10
@@ -111,7 +112,7 @@ def _remainder(counts_and_seconds: Sequence[tuple[int, float]]) -> Iterator[Text
 
 def _table(header: list[str], rows: list[list[str]], left_columns: int) -> Iterator[Text]:
     cells = [header, *([f"  {first}", *rest] for first, *rest in rows)]
-    cells = [[words.printable(cell) for cell in row] for row in cells]
+    cells = [[printable(cell) for cell in row] for row in cells]
     widths = [max(map(cell_len, column)) for column in zip(*cells)]
 
     def aligned(row: list[str]) -> str:
@@ -130,4 +131,4 @@ def _heading(text: str) -> Iterator[Text]:
 
 
 def _line(text: str, style: str = "") -> Text:
-    return Text(words.printable(text), style)
+    return Text(printable(text), style)

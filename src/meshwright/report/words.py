@@ -70,8 +70,3 @@ def action(collective: Collective) -> str:
 
 def place(module: str, line: str) -> str:
     return (module or "the top module") + (f" ({line})" if line else "")
-
-
-def printable(text: str) -> str:
-    """A model chooses its names: an escape code or a change of direction in one is shown, not obeyed."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -1,0 +1,10 @@
+"""Text that others chose, such as a model's names, a log's lines and a file's contents."""
+
+
+def printable(text: str) -> str:
+    r"""An escape code or a change of direction in it is shown, not obeyed.
+
+    >>> print(printable("\x1b[2J"))
+    \x1b[2J
+    """
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
