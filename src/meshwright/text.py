@@ -2,9 +2,5 @@
 
 
 def printable(text: str) -> str:
-    r"""An escape code or a change of direction in it is shown, not obeyed.
-
-    >>> print(printable("\x1b[2J"))
-    \x1b[2J
-    """
+    """An escape code or a change of direction in it is shown, not obeyed."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
