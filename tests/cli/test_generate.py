@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.helpers import COMMAND, meshwright
 from tests.hf.tiny import save_tiny, weight_bytes
+from tests.launch.helpers import alive
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PROMPT = "Why is the sky blue?"
@@ -117,9 +118,7 @@ def test_an_interrupted_job_leaves_nothing(tiny, victim, code):
     processes = []
     try:
         assert job.stdout.read(1)  # text streams long before the end
-        processes = [
-            each for each in psutil.Process(job.pid).children(True) if each.status() != psutil.STATUS_ZOMBIE
-        ]
+        processes = list(filter(alive, psutil.Process(job.pid).children(True)))
         workers = [each for each in processes if "meshwright.hf" in each.cmdline()]
         shared = [
             each.path for worker in workers for each in worker.memory_maps() if "/dev/shm/" in each.path
@@ -130,9 +129,7 @@ def test_an_interrupted_job_leaves_nothing(tiny, victim, code):
         assert job.returncode == code and (victim == "worker" or "Traceback" not in errors), errors
         assert listening == {"127.0.0.1"}
         assert shared and not any(map(os.path.exists, shared))
-        assert [
-            each for each in psutil.wait_procs(processes, 5)[1] if each.status() != psutil.STATUS_ZOMBIE
-        ] == []
+        assert list(filter(alive, psutil.wait_procs(processes, 5)[1])) == []
     finally:
         job.kill()
         for process in processes:

@@ -150,9 +150,9 @@ def test_the_report_thread_outlasts_idle_polls_and_leaves_nothing(npu, mode):
 
 def test_a_refused_subscription_leaves_nothing(npu):
     npu.fault("aclrtSubscribeReport=207005")
-    threads = threading.active_count()
+    threads = set(threading.enumerate())  # other tests' may end meanwhile
     assert failure(AscendStream, npu.acl).code == 207005
-    assert (npu.leaks(), threading.active_count(), npu.count("polls")) == ({}, threads, 0)
+    assert (npu.leaks(), set(threading.enumerate()) - threads, npu.count("polls")) == ({}, set(), 0)
 
 
 @pytest.mark.parametrize("on_event", [False, True])

@@ -139,14 +139,30 @@ STUCK = """
 """
 
 
+# The launcher, but its deadline counts only once each rank is where the test wants it.
+PATIENT = """
+    from meshwright.cli import main
+    from meshwright.launch.supervisor import Supervisor
+
+    def timed_out(self, real=Supervisor._timed_out):
+        stuck = os.path.exists("worker0.pid") and os.path.exists("worker1.pid")
+        return real(self) and stuck and not self._ranks[2].outcome.running
+
+    Supervisor._timed_out = timed_out
+    main()
+"""
+
+
 def test_a_timeout_prints_every_stack(launcher):
-    done = launcher.run("-n", 3, "--timeout", 3, "--max-restarts", 1, launcher.script(STUCK))
+    program = [launcher.python, launcher.script(PATIENT, "patient.py"), "launch"]
+    flags = ["-n", 3, "--timeout", 0.5, "--max-restarts", 1]
+    done = launcher.run(*flags, launcher.script(STUCK), program=program)
     _, _, first, second, *rest = done.stderr.split("meshwright: ")
     assert done.returncode == 124
     assert first.startswith("stack of rank 0") and "in stuck_in_c" in first
     assert second.startswith("stack of rank 1") and "in stuck_in_python" in second
     assert rest == [
-        "timed out after 3 s\n",
+        "timed out after 0.5 s\n",
         f"missing: rank 2 (host {HOST}, device cpu:0) exited with code 0 while others still ran\n",
     ]
 

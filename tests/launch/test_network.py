@@ -12,12 +12,16 @@ from meshwright.launch.network import reserve_port
 from tests.launch.helpers import by_rank, column, planned
 
 
-def free_port() -> int:
-    with ExitStack() as held:
-        return reserve_port(held, "127.0.0.1")
+@pytest.fixture
+def spare():
+    """A bound socket. The system gives its port to nobody else, but a launcher that names it can have it."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield holder
 
 
-def test_two_nodes_reduce_and_listen_on_loopback_only(launcher):
+def test_two_nodes_reduce_and_listen_on_loopback_only(launcher, spare):
     script = """
         import psutil, torch, torch.distributed as dist
         for attempt in range(2):  # the second store finds the port as the first left it
@@ -33,28 +37,22 @@ def test_two_nodes_reduce_and_listen_on_loopback_only(launcher):
         place = [rank, os.environ["LOCAL_RANK"], os.environ["GROUP_RANK"]]
         print(json.dumps([*place, total.item(), *listening]))
     """
-    flags = [
-        "--nnodes",
-        2,
-        "--master-addr",
-        "localhost",
-        "--master-port",
-        free_port(),
-        launcher.script(script),
-    ]
+    flags = ["--nnodes", 2, "--master-addr", "localhost", "--master-port", spare.getsockname()[1]]
+    flags.append(launcher.script(script))
     nodes = [launcher.start("--node-rank", node, *flags) for node in (0, 1)]
     for rank, done in enumerate(map(launcher.finish, nodes)):
         assert by_rank(done.stdout) == [[rank, "0", str(rank), 3.0, "127.0.0.1"]], done.stderr
 
 
-def test_jobs_at_once_get_ports_of_their_own_and_keep_them(launcher):
+def test_jobs_at_once_get_ports_of_their_own_and_keep_them(launcher, spare):
     script = launcher.script("print(os.environ['MASTER_PORT']); wait_for('done')")
     jobs = [
         launcher.start(script),
         launcher.start(script),
-        launcher.start("--master-port", free_port(), script),
+        launcher.start("--master-port", spare.getsockname()[1], script),
     ]
     ports = [int(job.stdout.readline().split()[-1]) for job in jobs]
+    spare.close()
     assert len(set(ports)) == 3
     for port in ports:
         with socket.socket() as other, pytest.raises(OSError, match="already in use"):

@@ -74,7 +74,9 @@ def test_sigkill_leaves_nothing(launcher, victims):
     job = launcher.start("-n", 2, launcher.script(FAMILY))
     processes = launcher.marked(*EVERYONE)
     main, keeper = psutil.Process(job.pid), processes[0].parent()
-    doomed = {"launcher": [main], "keeper": [keeper]}.get(victims) or [main, *main.children()]
+    # The shell that starts the sentinel is a child too, until it has done so.
+    eventually(lambda: list(filter(alive, main.children())) == [keeper], "the sentinel to start")
+    doomed = {"launcher": [main], "keeper": [keeper]}.get(victims) or [main, keeper]
     for signum in (signal.SIGSTOP, signal.SIGKILL):  # so that none has time to clean up for another
         for process in doomed:
             process.send_signal(signum)
