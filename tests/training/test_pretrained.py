@@ -1,6 +1,7 @@
 """Fine-tuning a Hugging Face model, whole or through LoRA."""
 
 import copy
+import json
 
 import peft
 import pytest
@@ -82,6 +83,16 @@ def test_lora_trains_as_in_peft_and_its_folder_loads_in_both(tmp_path, strategy,
     )
 
 
+def test_an_adapter_with_trained_tokens_loads(tmp_path):
+    base, ids = save_tiny(tmp_path / "base", "llama", num_hidden_layers=1), PROMPT["input_ids"]
+    whole = peft.get_peft_model(base, peft.LoraConfig(trainable_token_indices=ids[0, :1].tolist()))
+    for parameter in whole.parameters():
+        parameter.data += 0.1 * parameter.requires_grad
+    whole.save_pretrained(tmp_path / "lora")
+    logits = on_ranks(2, tmp_path / "base", lambda model: model(ids).logits, adapter=tmp_path / "lora")
+    assert_all_equal(logits, whole(ids).logits, 1e-4)
+
+
 def test_a_plan_with_an_adapter_counts_only_its_gradients():
     model, config = zoo.build("llama"), peft.LoraConfig(r=2, target_modules=["q_proj"])
     memory = mw.plan(model, (), BATCHES[0], mesh=mw.Mesh(x=1), train=True, adapter=config).summary().memory
@@ -94,6 +105,10 @@ def test_a_plan_with_an_adapter_counts_only_its_gradients():
         (peft.LoraConfig(target_modules=["absent"]), "does not fit"),
         (peft.LoraConfig(init_lora_weights="pissa"), "needs the whole weights"),
         (peft.LoraConfig(use_dora=True), "starts from the model's whole weights"),
+        (peft.LoraConfig(layer_replication=[(0, 1)]), "layer_replication renumbers"),
+        (peft.LoraConfig(alora_invocation_tokens=[5], task_type="CAUSAL_LM"), "PEFT's own forward"),
+        (peft.LoraConfig(kasa_config={}), "kasa_config changes"),
+        (peft.LoraConfig(target_modules="("), "does not fit"),
         (peft.IA3Config(), "Give a peft.LoraConfig"),
         ("absent", "There is no absent/adapter_config.json"),
         ("other", "is for another model"),
@@ -105,6 +120,23 @@ def test_an_adapter_that_cannot_be_used_is_refused(tmp_path, monkeypatch, adapte
     peft.get_peft_model(zoo.build("llama"), peft.LoraConfig()).save_pretrained("other")
     with pytest.raises(mw.MeshwrightError, match=message):
         on_ranks(1, "base", id, adapter=adapter)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"use_rslora": "false"}, r"Expected `bool`, got `str` - at `\$.use_rslora`"),
+        ({"lora_alpha": float("nan")}, "lora_alpha"),
+        ({"r": "8"}, "Expected `int`"),
+        ({"peft_type": "lora"}, "unknown peft_type 'lora'"),
+    ],
+)
+def test_a_wrong_value_in_an_adapters_config_is_named(tmp_path, edit, message):
+    peft.LoraConfig().save_pretrained(tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | edit))
+    with pytest.raises(mw.MeshwrightError, match=f"adapter_config.json .*{message}"):
+        mw.plan(zoo.build("llama"), (), BATCHES[0], mesh=mw.Mesh(x=1), adapter=tmp_path)
 
 
 def test_a_checkpoint_trains_as_its_own_class_or_under_a_new_head(tmp_path):

@@ -4,15 +4,39 @@ from __future__ import annotations
 
 import copy
 import os
+import re
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import torch
 
 from meshwright.errors import LoadError
 
 _INDEPENDENT_STARTS = (True, False, "gaussian", "orthogonal")
 """The others read or change the model's whole weights."""
+_UNSUPPORTED = {
+    "layer_replication": "renumbers the model's layers",
+    "alora_invocation_tokens": "works only through PEFT's own forward",
+    "kasa_config": "changes the model's whole weights",
+}
+
+_Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+
+
+class _Settings(msgspec.Struct):
+    """PEFT checks no types, and would take the text "false" for true."""
+
+    r: int
+    lora_alpha: _Finite
+    lora_dropout: _Finite
+    rank_pattern: dict[str, int] | None
+    alpha_pattern: dict[str, _Finite] | None
+    use_rslora: bool
+    use_dora: bool
+    lora_bias: bool
+    fan_in_fan_out: bool
 
 
 def adapted(model: torch.nn.Module, adapter: Any, trains: bool) -> Any:
@@ -22,7 +46,7 @@ def adapted(model: torch.nn.Module, adapter: Any, trains: bool) -> Any:
     placeholders: dict[int, Any] = {id(each): _placeholder(each) for each in model.parameters()}
     try:
         wrapper = _peft().get_peft_model(copy.deepcopy(model, placeholders), config)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, re.error) as error:
         reason = " ".join(str(error).split())[:300]
         raise LoadError(f"The adapter does not fit {type(model).__name__}: {reason}") from None
     return wrapper.train(model.training)
@@ -44,23 +68,35 @@ def _placeholder(parameter: torch.Tensor) -> torch.nn.Parameter:
 def _config(adapter: Any) -> Any:
     peft = _peft()
     if isinstance(adapter, str | os.PathLike):
-        file = Path(adapter).expanduser() / "adapter_config.json"
-        if not file.is_file():
-            raise LoadError(f"There is no {file}. Give the folder that PEFT's save_pretrained wrote.")
-        try:
-            adapter = peft.PeftConfig.from_pretrained(str(file.parent))
-        except Exception as error:
-            raise LoadError(f"{file} is not the config of an adapter ({error!r}). Save it again.") from None
+        adapter = _read_config(Path(adapter).expanduser() / "adapter_config.json")
     if not isinstance(adapter, peft.PeftConfig) or adapter.peft_type != "LORA":
         raise LoadError(
             f"adapter= is a {type(adapter).__name__}. Give a peft.LoraConfig, or a LoRA's folder."
         )
+    faults = [f"{name} {reason}" for name, reason in _UNSUPPORTED.items() if getattr(adapter, name)]
     if adapter.init_lora_weights not in _INDEPENDENT_STARTS:
+        faults.append(f"init_lora_weights={adapter.init_lora_weights!r} needs the whole weights in one place")
+    if faults:
         raise LoadError(
-            f"init_lora_weights={adapter.init_lora_weights!r} needs the whole weights in one place. Apply "
-            "the adapter with PEFT, and pass the result to parallelize."
+            f"The adapter's {faults[0]}. Apply the adapter with PEFT, and pass the result to parallelize."
         )
     return copy.deepcopy(adapter)
+
+
+def _read_config(file: Path) -> Any:
+    if not file.is_file():
+        raise LoadError(f"There is no {file}. Give the folder that PEFT's save_pretrained wrote.")
+    reader = _peft().PeftConfig
+    try:
+        config = reader.from_pretrained(str(file.parent))
+        if config.peft_type == "LORA":
+            msgspec.convert(config, _Settings, from_attributes=True)
+    except Exception as error:
+        reason = f"unknown peft_type {error}" if isinstance(error, KeyError) else error
+        raise LoadError(
+            f"{file} is not the config of an adapter ({reason}). Correct it, or save it again."
+        ) from None
+    return config
 
 
 def _peft() -> Any:

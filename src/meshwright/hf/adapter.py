@@ -18,7 +18,7 @@ from meshwright.runtime.watch import named_weights
 from meshwright.runtime.world import World
 
 _PREFIX = "base_model.model."
-_WRAPPERS = (".base_layer", ".original_module", ".modules_to_save.default")
+_WRAPPERS = (".base_layer", ".token_adapter", ".original_module", ".modules_to_save.default")
 
 
 class Adapter:
