@@ -5,10 +5,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
+from meshwright.checking.threads import run_ranks
 from meshwright.sharding.rules.custom import USERS_RULES
 from meshwright.sharding.rules.registry import RULES
 from tests import helpers  # noqa: F401
 from tests.hf.tiny import tiny_config
+
+pytestmark = pytest.mark.usefixtures("typical_machine")
 
 
 @torch.library.custom_op("tests::centre", mutates_args=())
@@ -29,7 +32,7 @@ class Net(nn.Module):
         return self.down(self.middle(self.up(x)))
 
 
-CALL = {"args": (torch.randn(6, 4),), "mesh": mw.Mesh(tp=2)}
+CALL = {"args": (torch.randn(6, 4, generator=torch.Generator().manual_seed(0)),), "mesh": mw.Mesh(tp=2)}
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +66,14 @@ def test_a_masks_huge_numbers_hide_no_error(mask):
         return centre(x).masked_fill(torch.ones(6, 4).triu(1) > 0, mask)
 
     assert not mw.verify(masked, **CALL, shard={"x": (None, "tp")}, search=False).ok
+
+
+def test_simulated_ranks_draw_from_the_callers_random_state_in_any_order():
+    torch.manual_seed(0)
+    expected = [torch.rand(()).item() for _ in range(2)]
+    torch.manual_seed(0)
+    assert run_ranks(3, lambda world: torch.rand(1 + world.rank)[0].item()) == [expected[0]] * 3
+    assert torch.rand(()).item() == expected[1]
 
 
 def test_inference_mode_around_verify_changes_nothing():
@@ -194,10 +205,12 @@ def test_whisper():
     assert verdict.ok, str(verdict)
 
 
-def test_an_output_that_is_zero_but_for_rounding_is_no_difference():
+@pytest.mark.parametrize("seed", [0, 34, 62, 101])
+def test_an_output_that_is_zero_but_for_rounding_is_no_difference(seed):
     def model(x, w):
         product = x @ w
         return product, (product - product.mean(0)).sum(0)
 
+    torch.manual_seed(seed)
     call = (torch.randn(6, 40), torch.randn(40, 3))
     assert mw.verify(model, call, mesh=CALL["mesh"], shard={"w": ("tp", None)}, search=False).ok

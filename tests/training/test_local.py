@@ -12,6 +12,8 @@ from meshwright.runtime.parallelize import parallelize_in
 from tests.training import zoo
 from tests.training.loop import assert_all_equal, train, training_on
 
+pytestmark = pytest.mark.usefixtures("typical_machine")
+
 
 def rows_of(batch, rows, length=None):
     return {name: tensor[rows, :length] for name, tensor in batch.items()}

@@ -13,6 +13,8 @@ from meshwright.errors import MeshwrightError
 from meshwright.runtime.copying import copy_sharing
 
 _TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-3, "complex64": 1e-3}
+_NUDGES = 4
+"""After a single one, a small output often rounds as it did before."""
 
 
 def tolerance(graph: Graph) -> float:
@@ -42,7 +44,7 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor, floor: float = 
 def rounding_floors(
     run: Callable[[torch.nn.Module, Any], list[torch.Tensor]],
     module: torch.nn.Module,
-    call: Any,
+    make_call: Callable[[], Any],
     outputs: Sequence[torch.Tensor],
     limit: float,
 ) -> list[float]:
@@ -50,17 +52,20 @@ def rounding_floors(
 
     Such an output changes by as much as its own size when weights and inputs change in their last bits.
     """
-    nudged, random = copy_sharing(module, ()), torch.Generator().manual_seed(0)
-    for tensor in (*nudged.parameters(), *call[2]):
-        if tensor.is_floating_point():
-            steps = torch.randint(-2, 3, tensor.shape, generator=random).to(tensor.dtype)
-            tensor.data.mul_(1 + steps * torch.finfo(tensor.dtype).eps)
-    floors = []
-    for again, output in zip(run(nudged, call), outputs):
-        is_float = output.is_floating_point() and output.numel() and again.shape == output.shape
-        change = float((again - output).abs().nan_to_num(0).max()) if is_float else 0.0
-        floors.append(16 * change / limit if change and 4 * change > float(output.abs().max()) else 0.0)
-    return floors
+    random, changes = torch.Generator().manual_seed(0), [0.0] * len(outputs)
+    for _ in range(_NUDGES):
+        nudged, call = copy_sharing(module, ()), make_call()
+        for tensor in (*nudged.parameters(), *call[2]):
+            if tensor.is_floating_point():
+                steps = torch.randint(-2, 3, tensor.shape, generator=random).to(tensor.dtype)
+                tensor.data.mul_(1 + steps * torch.finfo(tensor.dtype).eps)
+        for index, (again, output) in enumerate(zip(run(nudged, call), outputs)):
+            if output.is_floating_point() and output.numel() and again.shape == output.shape:
+                changes[index] = max(changes[index], float((again - output).abs().nan_to_num(0).max()))
+    return [
+        16 * change / limit if change and 4 * change > float(output.abs().max()) else 0.0
+        for change, output in zip(changes, outputs)
+    ]
 
 
 def backward(outputs: Sequence[torch.Tensor], sources: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -19,22 +19,28 @@ T = TypeVar("T")
 
 
 def run_ranks(size: int, work: Callable[[World], T]) -> list[T]:
-    """What `work` returns on each rank. The first failure ends them all, and is raised here."""
-    hub = _Hub()
+    """What `work` returns on each rank. The first failure ends them all, and is raised here.
+
+    Each starts from the caller's random state, whichever thread runs first, and rank 0's is left behind.
+    """
+    hub, random_states = _Hub(), [torch.get_rng_state()] * size
 
     def run(rank: int) -> T | None:
         with hub.turn:
+            torch.set_rng_state(random_states[rank])
             try:
                 return work(_ThreadWorld(hub, rank, size))
             except BaseException as error:
                 hub.failures.append(error)
                 return None
             finally:
+                random_states[rank] = torch.get_rng_state()
                 hub.finished.add(rank)
                 hub.turn.notify_all()
 
     with ThreadPoolExecutor(size) as pool:
         results: Any = list(pool.map(run, range(size)))
+    torch.set_rng_state(random_states[0])
     if hub.failures:
         raise hub.failures[0]
     return list(results)

@@ -108,7 +108,7 @@ def verify_plan(
     results = run_ranks(plan.mesh.size, compare)
     if max(each[0] for each in results) > limit:
         floors = rounding_floors(
-            lambda *each: run(*each)[0], module, copy_of_call(args, kwargs), outputs, limit
+            lambda *each: run(*each)[0], module, lambda: copy_of_call(args, kwargs), outputs, limit
         )
         results = run_ranks(plan.mesh.size, compare)
     output_error, gradient_error = (max(each[index] for each in results) for index in (0, 1))
