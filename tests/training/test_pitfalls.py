@@ -60,7 +60,10 @@ def rank_of(model):
     ("misuse", "message"),
     [
         (lambda m: torch.nn.utils.clip_grad_norm_(m.parameters(), 1.0), r"meshwright\.clip_grad_norm_"),
-        (lambda m: get_total_norm([m.embed.weight.grad]), r"meshwright\.clip_grad_norm_"),
+        (
+            lambda m: get_total_norm([m.embed.weight.grad]),
+            r"shard of embed\.weight\. Use meshwright\.clip_grad_norm_",
+        ),
         (
             lambda m: torch.optim.Adafactor(m.parameters()).step(),
             "Adafactor does not update each .* torch.optim.AdamW",

@@ -12,7 +12,12 @@ import torch
 from meshwright.sharding.mark import Mark
 from meshwright.sharding.mesh import Axes
 from meshwright.sharding.op import Op, Value, from_name, name_of
+from meshwright.sharding.rules.losses import CLASS_LOSSES
 from meshwright.sharding.sizes import Expr, Shape, Symbol, evaluate
+
+_KEEP_VALUES = (
+    "reshape permute slice pad constant_pad_nd cat to _to_copy contiguous clone roll masked_fill alias"
+)
 
 
 class Literal(msgspec.Struct, frozen=True, array_like=True):
@@ -100,6 +105,23 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
             if op.inputs and all(value.name in names for value in op.inputs):
                 names.update(value.name for value in op.results)
         return frozenset(names)
+
+    @functools.cached_property
+    def labels(self) -> dict[int, int]:
+        """The inputs that are the targets of a loss and are not looked up, with the value that it skips."""
+        origins = {value.name: index for index, value in enumerate(self.inputs)}
+        labels, looked_up = {}, set()
+        for op in self.ops:
+            name = op.kind.removeprefix("aten.")
+            if name in _KEEP_VALUES.split() and op.inputs[0].name in origins:
+                origins[op.results[0].name] = origins[op.inputs[0].name]
+            elif (
+                name in CLASS_LOSSES and op.get("target").name in origins and "int" in op.get("target").dtype
+            ):
+                labels[origins[op.get("target").name]] = op.get("ignore_index", -100)
+            elif name == "embedding":
+                looked_up.add(origins.get(op.inputs[1].name))
+        return {leaf: ignored for leaf, ignored in labels.items() if leaf not in looked_up}
 
     @property
     def batch(self) -> Symbol | None:

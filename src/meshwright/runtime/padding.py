@@ -18,11 +18,7 @@ from meshwright.capture.tree import Flattener
 from meshwright.errors import ShardingError
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.local_batch import LocalBatch
-from meshwright.sharding.rules.losses import CLASS_LOSSES
 
-_KEEP_VALUES = (
-    "reshape permute slice pad constant_pad_nd cat to _to_copy contiguous clone roll masked_fill alias"
-)
 _TOLERANCES = {"bfloat16": 3e-2, "float16": 5e-3, "float32": 1e-4}
 
 
@@ -37,7 +33,7 @@ def padded_share(batch: LocalBatch, index: int) -> float:
 
 
 def pad_labels(batch: LocalBatch, graph: Graph) -> None:
-    for leaf, ignored in _labels(graph).items():
+    for leaf, ignored in graph.labels.items():
         for index, shape in enumerate(batch.shapes.get(leaf, ())):
             for dim, size in list(enumerate(shape))[1:] if shape[0] else ():
                 own = batch.tensors[leaf][batch.rows_of(index)]
@@ -80,9 +76,8 @@ def _outcome(engine: Engine, result: object, plain: list[Tensor] | None) -> tupl
     parameters = [each for each in engine.planner.module.parameters() if each.requires_grad]
     gradients = torch.autograd.grad(losses, parameters, allow_unused=True) if losses and parameters else ()
     norms = [0.0 if each is None else float(each.to_dense().cpu().double().norm()) for each in gradients]
-    return [each.detach().cpu().double() for each in outputs], torch.tensor(
-        [0.0, *norms], dtype=torch.float64, device="cpu"
-    )
+    values = [each.detach().cpu().double() for each in outputs]
+    return values, torch.tensor([0.0, *norms], dtype=torch.float64, device="cpu")
 
 
 def _changes_result(batch: LocalBatch) -> ShardingError:
@@ -92,21 +87,6 @@ def _changes_result(batch: LocalBatch) -> ShardingError:
         "model's result. Pass a mask that is 0 for padding, such as attention_mask, or give all ranks one "
         "length."
     )
-
-
-def _labels(graph: Graph) -> dict[int, int]:
-    """The inputs that are the targets of a loss and are not looked up, with the value that the loss skips."""
-    origins = {value.name: index for index, value in enumerate(graph.inputs)}
-    labels, looked_up = {}, set()
-    for op in graph.ops:
-        name = op.kind.removeprefix("aten.")
-        if name in _KEEP_VALUES.split() and op.inputs[0].name in origins:
-            origins[op.results[0].name] = origins[op.inputs[0].name]
-        elif name in CLASS_LOSSES and op.get("target").name in origins and "int" in op.get("target").dtype:
-            labels[origins[op.get("target").name]] = op.get("ignore_index", -100)
-        elif name == "embedding":
-            looked_up.add(origins.get(op.inputs[1].name))
-    return {leaf: ignored for leaf, ignored in labels.items() if leaf not in looked_up}
 
 
 @contextlib.contextmanager

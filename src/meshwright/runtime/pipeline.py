@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -40,12 +41,17 @@ class Pipeline:
             for stage, graph in stages.own.items()
         }
         self.source = "\n".join(each.source for each in (self.prelude, *self.programs.values()))
+        self.dealt_rows = functools.cache(functools.partial(dealt_rows, division, placed, workshop.mesh))
+        self._has_met = False
 
     def run(self, inputs: list[Tensor], sizes: Sizes, loss_scale: float) -> Tensor:
         """Adds this step's gradients to the parameters', and returns the loss."""
         stages, group = self.stages, self.group
-        # NCCL needs every rank of a group in its first call, and an exchange has only some.
-        group.all_reduce(torch.zeros(1, device=self.workshop.device))
+        if not self._has_met:
+            # NCCL needs every rank of a group in its first call, and an exchange has only some. It cannot be
+            # in `__init__`, which runs under a cached property's lock that simulated ranks would share.
+            group.all_reduce(torch.zeros(1, device=self.workshop.device))
+            self._has_met = True
         with torch.no_grad():
             outputs: Any = stages.prelude.outputs
             given = dict(zip((value.name for value in outputs), self.prelude.run(inputs, sizes)))
@@ -90,7 +96,7 @@ class _Step:
         self._given, self._scale, self._device = given, scale, pipeline.workshop.device
         batch = pipeline.placed.graph.batch
         self._total = rows = sizes[batch.number] if batch else 1
-        self._rows = dealt_rows(pipeline.division, pipeline.placed, pipeline.workshop.mesh, rows)
+        self._rows = pipeline.dealt_rows(rows)
         self._sizes = [
             {**sizes, WHOLE_BATCH.number: rows, SEED.number: mixed(sizes[SEED.number], index)}
             | ({batch.number: own} if batch else {})

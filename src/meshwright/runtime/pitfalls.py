@@ -31,6 +31,7 @@ _SCALER_DEPTH = 12
 _STEPPED = "_meshwright_stepped"
 
 _shards: Any = WeakIdKeyDictionary()
+"""The name of each parameter that is not whole on every rank."""
 _copies: Any = WeakIdKeyDictionary()
 """For each parameter of an original model, the split copies of that model."""
 _elementwise: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
@@ -38,7 +39,6 @@ _elementwise: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
 
 def guard(shards: Iterable[tuple[str, Tensor]]) -> None:
-    """`shards` are the parameters that are not whole on every rank."""
     _install()
     _shards.update({parameter: name for name, parameter in shards})
 
@@ -78,11 +78,12 @@ def _install() -> None:
     def checked(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         given = set(map(id, tensors))
-        if any(id(each) in given or id(each.grad) in given for each in list(_shards)):
-            raise ShardingError(
-                "torch's norm would count only this rank's shards. Use meshwright.clip_grad_norm_(model, "
-                "max_norm)."
-            )
+        for each, name in list(_shards.items()):
+            if id(each) in given or id(each.grad) in given:
+                raise ShardingError(
+                    f"torch's norm would count only this rank's shard of {name}. Use "
+                    "meshwright.clip_grad_norm_(model, max_norm)."
+                )
         return total_norm(tensors, *args, **kwargs)
 
     next(cell for cell in wrapper.__closure__ if cell.cell_contents is total_norm).cell_contents = checked

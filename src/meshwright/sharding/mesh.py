@@ -71,13 +71,14 @@ class Mesh:
         """The position of `rank` along each axis."""
         if rank not in self.ranks:
             raise ShardingError(f"Rank {rank} is not in {self!r}.")
-        return tuple(int(index) for index in np.unravel_index(self.ranks.index(rank), self.shape))
+        at = self.ranks.index(rank)
+        return tuple(at // math.prod(self.shape[axis + 1 :]) % size for axis, size in enumerate(self.shape))
 
     def group(self, rank: int, axis: int) -> tuple[int, ...]:
         """The ranks that differ from `rank` along `axis` only, in that axis's order."""
-        line: list[Any] = list(self.coordinates(rank))
-        line[axis] = slice(None)
-        return tuple(np.reshape(self.ranks, self.shape)[tuple(line)].tolist())
+        stride = math.prod(self.shape[axis:][1:])
+        before = self.coordinates(rank)[axis] * stride
+        return self.ranks[self.ranks.index(rank) - before :: stride][: self.shape[axis]]
 
     def deal(self, axis: int, units: Size, index: int) -> tuple[Size, Size]:
         """The first unit and the number of units at `index`. The first ranks take the remainder."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from meshwright.runtime.engine import Engine
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.safetensors_file import Stored, read_header
 from meshwright.runtime.shards import selection
-from meshwright.runtime.sources import Runs, Selection
+from meshwright.runtime.sources import Runs, Selection, Source
 from meshwright.runtime.watch import named_weights
 from meshwright.runtime.world import WAIT_SECONDS
 from meshwright.sharding.layout import is_whole
@@ -85,7 +85,11 @@ class _Reader:
             for v in engine.searched.graph.parameters
             if not is_whole(engine.layout_of(v.name))
         }
-        stored = {key[8:]: each.shape for key, each in saved.tensors.items() if key.startswith("weights/")}
+        stored = {
+            key.removeprefix("weights/"): each.shape
+            for key, each in saved.tensors.items()
+            if key.startswith("weights/")
+        }
         for name in shapes | stored:
             if shapes.get(name) != stored.get(name):
                 raise LoadError(
@@ -122,30 +126,33 @@ class _Reader:
     def own_part(self, key: str, name: str) -> torch.Tensor:
         """Of a tensor that is laid out as the weight `name` is."""
         entry, engine = self._saved.tensors[key], self._engine
-        layout, dtype = engine.layout_of(name), from_name(entry.dtype)
-        wanted = selection(layout, engine.mesh, engine.world.rank)
-        result = torch.empty(_shape(entry, wanted), dtype=dtype, device="cpu")
-        for piece in entry.pieces:
-            source = dataclasses.replace(
-                self._headers[piece.file][key], shape=_shape(entry, piece.runs), dtype=dtype
-            )
-            dims = sorted({*wanted, *piece.runs})
-            whole = [[(0, entry.shape[dim])] for dim in dims]
-            overlaps = [
-                _overlaps(piece.runs.get(d, all_), wanted.get(d, all_)) for d, all_ in zip(dims, whole)
-            ]
+        pieces = [(piece.runs, self._headers[piece.file][key]) for piece in entry.pieces]
+        wanted = selection(engine.layout_of(name), engine.mesh, engine.world.rank)
+        return _Pieces(entry.shape, from_name(entry.dtype), pieces).read(wanted)
+
+
+@dataclasses.dataclass
+class _Pieces(Source):
+    """A tensor as the saving ranks left it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    pieces: Sequence[tuple[Selection, Stored]]
+
+    def read(self, selection: Selection) -> torch.Tensor:
+        result = torch.empty(self.shape_of(selection), dtype=self.dtype, device="cpu")
+        whole = [[(0, size)] for size in self.shape]
+        for held, stored in self.pieces:
+            # A dtype that safetensors lacks is stored as flat bytes.
+            source = dataclasses.replace(stored, shape=tuple(self.shape_of(held)), dtype=self.dtype)
+            dims = sorted({*selection, *held})
+            overlaps = [_overlaps(held.get(dim, whole[dim]), selection.get(dim, whole[dim])) for dim in dims]
             for block in itertools.product(*overlaps):
                 target = result
                 for dim, (_, start, length) in zip(dims, block):
                     target = target.narrow(dim, start, length)
                 target.copy_(source.read({dim: [(start, n)] for dim, (start, _, n) in zip(dims, block)}))
         return result
-
-
-def _shape(entry: index.Entry, runs: Selection) -> tuple[int, ...]:
-    return tuple(
-        sum(n for _, n in runs[dim]) if dim in runs else size for dim, size in enumerate(entry.shape)
-    )
 
 
 def _overlaps(held: Runs, wanted: Runs) -> Iterator[tuple[int, int, int]]:
