@@ -142,6 +142,32 @@ def test_training_counts_gradients_optimizer_state_and_their_collectives():
     assert [each.kind for each in data.collectives if each.is_backward] == ["all-reduce"] * 2
 
 
+def test_rows_count_also_while_reading_the_weights_takes_longer():
+    seconds = [mw.plan(mlp(), (torch.empty(rows, 1024),), mesh=mw.Mesh(x=1)).step_seconds for rows in (2, 4)]
+    assert seconds[1] > 1.1 * seconds[0]
+
+
+def test_a_frozen_weight_has_no_gradient_to_compute():
+    def seconds(model, train):
+        x = torch.empty(4096, 1024, requires_grad=True)
+        return mw.plan(model, (x,), mesh=mw.Mesh(x=1), train=train).step_seconds
+
+    forward = seconds(mlp(), False)
+    assert seconds(mlp(), True) == pytest.approx(3 * forward, rel=0.05)
+    assert seconds(mlp().requires_grad_(False), True) == pytest.approx(2 * forward, rel=0.05)
+
+
+def test_each_micro_batch_pays_for_its_collectives():
+    class Loss(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).square().sum()
+
+    call = {"args": (torch.empty(8, 4),), "mesh": mw.Mesh(tp=2), "train": True, "strategy": "tensor"}
+    one, four = (mw.plan(Loss(*mlp(4)), **call, microbatches=count).summary() for count in (1, 4))
+    assert four.communication_seconds == pytest.approx(4 * one.communication_seconds, rel=0.05)
+    assert four.compute_seconds > 3 * one.compute_seconds
+
+
 def test_a_larger_batch_than_planned_warns():
     model = nn.Linear(4, 4)
     with pytest.warns(UserWarning, match="A batch of 9 is larger than the 2"):

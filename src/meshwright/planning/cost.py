@@ -30,12 +30,12 @@ from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.op import Value, from_name
 from meshwright.sharding.route import Step
 from meshwright.sharding.rule import Rule
-from meshwright.sharding.sizes import Size, Sizes, evaluate, symbols
+from meshwright.sharding.sizes import Size, Sizes, Symbol, evaluate, symbols
 
 _UNKNOWN_SIZE = 16
 """Assumed for a size that depends on a tensor's values."""
 _BACKWARD = 2
-"""A backward pass does about twice the work of the forward one."""
+"""A backward pass does about twice the work of the forward one; of a product, once per learning factor."""
 
 
 def _nominal(name: str, flops: float, memory: float, link: float, operator_seconds: float) -> Profile:
@@ -76,6 +76,9 @@ class Costs:
     def on(self, mesh: Mesh) -> Costs:
         return Costs(mesh, self.hardware, self.sizes, self.blocked)
 
+    def resized(self, symbol: Symbol, size: int) -> Costs:
+        return Costs(self.mesh, self.hardware, self.sizes | {symbol.number: size}, self.blocked)
+
     def whole_bytes(self, value: Value) -> int:
         return math.prod(map(self.size, value.shape)) * int(from_name(value.dtype).itemsize)
 
@@ -89,13 +92,29 @@ class Costs:
     def largest_bytes(self, value: Value, layout: Layout) -> float:
         return self.whole_bytes(value) * self._largest_share(layout)
 
-    def compute_seconds(self, rule: Rule, choice: Choice, learns: bool = False) -> float:
-        """On the busiest rank, at the slowest rank's rates. With `learns`, backward included."""
-        tensors = rule.op.tensors
-        if rule.op.mark or not tensors:
+    def compute_seconds(self, rule: Rule, choice: Choice, learning: Collection[str] = ()) -> float:
+        """On the busiest rank, at the slowest rank's rates, with the backward pass for `learning` values."""
+        op, tensors = rule.op, rule.op.tensors
+        if op.mark or not tensors:
             return 0.0
+        sizes = [self.largest_bytes(value, layout) for value, layout in zip(tensors, choice)]
         slots = range(len(tensors)) if rule.bytes_from is None else rule.bytes_from
-        moved = sum(self.largest_bytes(tensors[slot], choice[slot]) for slot in slots)
+        forward = sum(sizes[slot] for slot in slots) / self._bandwidth
+        factors = [slot for slot, value in enumerate(op.inputs[:3]) if value.ndim > 1 and rule.multiply_adds]
+        if rule.multiply_adds:
+            # The right factor is rearranged before the arithmetic starts, which only many rows make up for.
+            packing = sum(sizes[slot] for slot in factors[-1:]) / self._bandwidth
+            forward = max(forward, packing + self._arithmetic_seconds(rule, choice))
+        seconds = forward = self.operator_seconds + forward
+        if any(value.name in learning for value in op.results):
+            learners = [slot for slot, value in enumerate(op.inputs) if value.name in learning]
+            seconds += forward * (min(_BACKWARD, len({*factors} & {*learners})) if factors else _BACKWARD)
+            # What is read only in part, as a table is, still gets a gradient of its whole size.
+            picked = [slot for slot in learners if slots and slot not in slots]
+            seconds += sum(sizes[slot] for slot in picked) / self._bandwidth
+        return seconds + (2 * self._latency * len(splits(choice[0])) if rule.sums_itself else 0)
+
+    def _arithmetic_seconds(self, rule: Rule, choice: Choice) -> float:
         # Each axis cuts one factor, and the slots that show it do so with the same units.
         cuts = {axis: split.cut.units for layout in choice for axis, split in splits(layout)}
         work: Layout = tuple(
@@ -104,24 +123,20 @@ class Costs:
         share = max(
             self._largest_share(work), min(map(self._largest_share, choice)) if self._nests(choice) else 0
         )
-        is_narrow = from_name(tensors[0].dtype).itemsize < 4
+        is_narrow = from_name(rule.op.tensors[0].dtype).itemsize < 4
         flops = min(
             each.flops_per_second if is_narrow else each.float32_flops_per_second for each in self.hardware
         )
-        seconds = self.operator_seconds + max(
-            2 * self.size(rule.multiply_adds) * share / flops, moved / self._bandwidth
-        )
-        own_sums = 2 * self._latency * len(splits(choice[0])) if rule.sums_itself else 0
-        return seconds * (1 + _BACKWARD * learns) + own_sums
+        return 2 * self.size(rule.multiply_adds) * share / flops
 
     def padding_seconds(self, parameter: Value, layout: Layout) -> float:
         """To read the zeros that fill a blocked weight's last blocks, on all ranks."""
         held = self.bytes_by_rank(parameter, layout) - self.whole_bytes(parameter) * self._shares(layout)
         return float(held.sum()) / self._bandwidth
 
-    def microbatch_seconds(self, parameter: Value, layout: Layout) -> float:
-        """Each further micro-batch reads a weight twice, writes a gradient, and adds that to the sum."""
-        return 6 * self.largest_bytes(parameter, layout) / self._bandwidth
+    def accumulation_seconds(self, parameter: Value, layout: Layout) -> float:
+        """To add one micro-batch's gradient to the sum: two reads and a write."""
+        return self.operator_seconds + 3 * self.largest_bytes(parameter, layout) / self._bandwidth
 
     def update_seconds(self, parameter: Value, layout: Layout) -> float:
         """AdamW makes about 17 passes over a tensor's size."""
@@ -131,16 +146,18 @@ class Costs:
         if not step.communicates:
             return self.operator_seconds
         parts, held = self.mesh.shape[step.axis], self.largest_bytes(value, step.before)
-        sent = (
-            held
-            * (parts - 1)
-            * {"all-gather": 1, "broadcast": 1 / max(parts - 1, 1), "all-reduce": 2 / parts}.get(
-                step.kind, 1 / parts
-            )
-        )
+        # The share of a rank's tensor that it sends, and the operators that cut out, copy and join pieces.
+        share, operators = {
+            "all-reduce": (2 * (parts - 1) / parts, 0),
+            "broadcast": (min(parts - 1, 1), 0),
+            "all-gather": (parts - 1, parts + 1),
+            "all-to-all": ((parts - 1) / parts, 2 * parts + 1),
+            "reduce-scatter": ((parts - 1) / parts, 2 * parts + 1),
+        }[step.kind]
         # The data is also copied twice on its own rank: through a buffer, and into the result.
         copied = 4 * held * (parts if step.kind == "all-gather" else 1)
-        return self._latency + sent / self._links[step.axis] + copied / self._bandwidth
+        local = max(copied / self._bandwidth, operators * self.operator_seconds)
+        return self._latency + held * share / self._links[step.axis] + local
 
     def _size(self, size: Size) -> int:
         for symbol in symbols(size):

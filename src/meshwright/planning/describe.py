@@ -7,14 +7,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from meshwright.planning.backward import recomputed
 from meshwright.planning.cost import Costs
 from meshwright.planning.memory import parameter_bytes, usage
 from meshwright.planning.microbatches import one_at_a_time
-from meshwright.planning.moves import Move, moves
-from meshwright.planning.overlap import Overlap
+from meshwright.planning.moves import Move
 from meshwright.planning.placed import Choice, Placed
 from meshwright.planning.summary import Collective, Replicated, SplitDim, Summary, Weight
+from meshwright.planning.timing import timing
 from meshwright.sharding.dist_op import DistOp, DistTensor
 from meshwright.sharding.layout import (
     PARTIAL,
@@ -28,7 +27,7 @@ from meshwright.sharding.layout import (
 )
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.op import Op, Value
-from meshwright.sharding.rules import has_rule, rule_for
+from meshwright.sharding.rules import has_rule
 
 T = TypeVar("T")
 
@@ -95,33 +94,11 @@ def _implementation(op: Op, choice: Choice, mesh: Mesh) -> str:
 
 def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Summary:
     graph, mesh, used = placed.graph, costs.mesh, usage(placed, costs)
-    learns = graph.needs_gradient
-    seconds = [
-        costs.compute_seconds(rule_for(op), choice, any(value.name in learns for value in op.results))
-        for op, choice in placed.steps()
-    ]
-    repeated = {index for stretch in recomputed(graph) for index in stretch} if placed.recomputes else ()
-    for index in repeated:
-        seconds[index] += costs.compute_seconds(rule_for(graph.ops[index]), placed.choices[index])
-    overlap = Overlap.of(placed, costs)
-    share = overlap.share_of_time(placed, costs, seconds)
-    seconds = [each * share for each in seconds]
-    updates = (
-        costs.update_seconds(value, placed.sources[value.name])
-        + costs.microbatch_seconds(value, placed.sources[value.name]) * (overlap.microbatches - 1)
-        for value in graph.parameters
-        if value.name in learns
-    )
-    compute = sum(seconds) + sum(updates) / (1 if overlap.axis is None else mesh.shape[overlap.axis])
+    times = timing(placed, costs)
+    seconds, compute = list(times.ops), sum(times.ops) + times.update
     makers = {value.name: op for op in graph.ops for value in op.results}
     collectives = []
-    for move in moves(placed, mesh):
-        # A weight is gathered for each micro-batch, and an activation again where it is recomputed.
-        if move.value.name in graph.weightlike:
-            times = overlap.microbatches if move.step.kind in ("all-gather", "reduce-scatter") else 1
-        else:
-            times = 1 + (move.position in repeated and not move.is_backward)
-        taken = costs.step_seconds(move.value, move.step) * times * share
+    for move, taken in times.moves:
         if not move.step.communicates:
             compute += taken
             continue
@@ -153,7 +130,7 @@ def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Sum
             for op, taken in zip(graph.ops, seconds)
             if op.inputs and not has_rule(op)
         ],
-        notes=[*placed.notes, *[one_at_a_time(overlap.obstacle)] * bool(overlap.obstacle)],
+        notes=[*placed.notes, *[one_at_a_time(times.obstacle)] * bool(times.obstacle)],
     )
 
 

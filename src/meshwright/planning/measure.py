@@ -15,7 +15,7 @@ import torch
 from meshwright import cache
 from meshwright.devices.profiles import Profile
 
-_METHOD = 1
+_METHOD = 2
 """Part of the cache key: raise it when the measurement changes."""
 _SECONDS_PER_RATE = 0.04
 _ONE_HOST = 1 << 20
@@ -71,8 +71,8 @@ def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _reading_rate(device: torch.device) -> float:
-    """Of a matrix times a vector, which is what bounds decoding. The matrix outgrows a core's caches."""
-    matrix = torch.ones(8192 if device.type == "cpu" else 32768, 1024, dtype=torch.float32, device=device)
+    """Of a matrix times a vector, which is what bounds decoding. The matrix outgrows most shared caches."""
+    matrix = torch.ones(32768, 1024, dtype=torch.float32, device=device)
     return matrix.nbytes / _least_seconds(functools.partial(torch.mv, matrix, matrix[0]), device)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,8 @@ from meshwright.planning.stages import pipeline_axis, stages_of
 
 @dataclass(frozen=True)
 class Overlap:
-    microbatches: int = 1
+    rows: Sequence[int] = ()
+    """Of each micro-batch, if the step has any."""
     in_flight: float | NDArray[np.float64] = 1.0
     """By rank: the most micro-batches whose forward pass is done and whose backward pass is not."""
     axis: int | None = None
@@ -30,15 +32,19 @@ class Overlap:
         division = divide(placed.only_loss(), mesh)
         if division is None or division.obstacle:
             return cls(obstacle=division.obstacle if division else "")
-        count = len(dealt_rows(division, placed, mesh, costs.size(graph.batch or 1)))
+        rows = dealt_rows(division, placed, mesh, costs.size(graph.batch or 1))
         if axis is None:
-            return cls(count)
+            return cls(rows)
         parts = mesh.shape[axis]
         chunks = max(stages_of(placed, axis, parts)) // parts + 1
         after = np.array([parts - 1 - mesh.coordinates(rank)[axis] for rank in mesh.ranks])
         # The warm-up of 1F1B, and of its interleaved form (Narayanan et al., 2021).
         started = after + 1.0 if chunks == 1 else (2 * after + (chunks - 1) * parts + 1) / chunks
-        return cls(count, np.minimum(started, count), axis, chunks)
+        return cls(rows, np.minimum(started, len(rows)), axis, chunks)
+
+    @property
+    def microbatches(self) -> int:
+        return len(self.rows) or 1
 
     def share_of_time(self, placed: Placed, costs: Costs, seconds: list[float]) -> float:
         """What the step takes, as a part of the time that its operators would take one after the other."""

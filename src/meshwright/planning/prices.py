@@ -55,7 +55,7 @@ class Microseconds:
     """A step's time. What a strategy asks for is enforced by a penalty, so that it yields where it must."""
 
     def __init__(self, space: Space, costs: Costs, strategies: Sequence[str], graph: Graph) -> None:
-        self._costs, self._train = costs, graph.train
+        self._costs, self._train, self._learning = costs, graph.train, graph.needs_gradient
         self._lengths = {
             size for value in graph.inputs for size in value.shape[1:] if isinstance(size, Symbol)
         }
@@ -76,7 +76,7 @@ class Microseconds:
         split_axes = {axis for layout in choice for axis, _ in splits(layout)}
         seconds = 0.0
         if node.rule:
-            seconds = self._costs.compute_seconds(node.rule, choice, node.learns)
+            seconds = self._costs.compute_seconds(node.rule, choice, self._learning)
             seconds += self._penalty * len(self._batch - split_axes) * (node.rule.multiply_adds != 0)
         elif node.is_parameter:
             seconds = self._costs.update_seconds(node.tensors[0], choice[0]) * node.learns
@@ -94,8 +94,11 @@ class Microseconds:
         if self._train and flow.is_weight and step.kind == "all-gather":
             seconds *= 2  # again for the backward pass
         # Scattering the sum over the sequence moves as much, and spares each rank the others' activations.
-        if self._train and step.kind == "all-reduce" and step.axis in self._tensor:
-            seconds *= 1 + 3 * any(self._lengths.intersection(symbols(size)) for size in flow.value.shape)
+        is_sum = self._train and step.kind == "all-reduce" and step.axis in self._tensor
+        if is_sum and any(self._lengths.intersection(symbols(size)) for size in flow.value.shape):
+            seconds = 4 * max(
+                seconds, self._costs.step_seconds(flow.value, step._replace(kind="reduce-scatter"))
+            )
         # Storing a weight in parts only to gather it on every call is not splitting the work.
         if flow.is_weight and step.axis in self._tensor and isinstance(step.before[step.axis], Split):
             seconds += 2 * self._penalty

@@ -42,8 +42,9 @@ def balanced(graph: Graph, costs: Costs, axis: int, chunks: int, by_memory: bool
         if by_memory:
             loads[index] = sum(map(costs.whole_bytes, own))
         else:
-            learns = any(value.name in graph.needs_gradient for value in op.results)
-            loads[index] = costs.compute_seconds(rule_for(op), (whole,) * len(op.tensors), learns)
+            loads[index] = costs.compute_seconds(
+                rule_for(op), (whole,) * len(op.tensors), graph.needs_gradient
+            )
             loads[index] += sum(costs.update_seconds(v, whole) for v in own if v.name in graph.trainable)
         for value in op.results:
             seconds = costs.step_seconds(value, Step("broadcast", axis, whole, whole))
