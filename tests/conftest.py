@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -12,6 +13,13 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("MESHWRIGHT_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """What a test draws does not depend on the tests before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture

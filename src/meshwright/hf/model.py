@@ -9,12 +9,13 @@ import zlib
 from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache, StoppingCriteriaList
+from transformers import Cache, DynamicCache, GenerationMixin, StoppingCriteriaList
 from transformers.cache_utils import DynamicLayer
 
 from meshwright.capture.call import State
 from meshwright.capture.graph import bytes_of
 from meshwright.errors import MeshwrightError, RankError
+from meshwright.hf import choosing
 from meshwright.hf.adapter import Adapter
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.exporting import SavesPretrained, export
@@ -50,9 +51,10 @@ class SplitPretrainedModel(SavesPretrained):
     _meshwright_adapter: Adapter | None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if args or not any(kwargs.get(name) is not None for name in _CACHE_ARGUMENTS):
+        if args or _cache_in(kwargs) is None:
             args, kwargs = with_cache(self, engine_of(self), args, kwargs)
-        result = call_split(self, (args, kwargs))
+        with choosing.step(_cache_in(kwargs)):
+            result = call_split(self, (args, kwargs))
         for name in _CACHE_ARGUMENTS:
             _count_empty_layers(kwargs.get(name))
         return result
@@ -79,6 +81,13 @@ class SplitPretrainedModel(SavesPretrained):
         with engine.trusting():
             inputs = None if inputs is None else inputs.to(device)
             return super().generate(inputs, generation_config, *args, **kwargs)  # type: ignore[misc]
+
+    @functools.wraps(GenerationMixin._sample)  # transformers reads its signature
+    def _sample(self, input_ids: Any, **kwargs: Any) -> Any:
+        loop = super()._sample  # type: ignore[misc]
+        is_plain = loop.__func__ is GenerationMixin._sample and not engine_of(self).planner.options.memory
+        with choosing.loop(self, input_ids, _cache_in(kwargs) if is_plain else None, kwargs):
+            return loop(input_ids, **kwargs)
 
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
         criteria = _AgreedCriteria(super()._get_stopping_criteria(*args, **kwargs))  # type: ignore[misc]
@@ -138,9 +147,13 @@ def with_cache(
     can_cache = (
         model.can_generate() and not config.is_encoder_decoder and model._supports_default_dynamic_cache()
     )
-    if wanted and name and can_cache and all(kwargs.get(each) is None for each in _CACHE_ARGUMENTS):
+    if wanted and name and can_cache and _cache_in(kwargs) is None:
         kwargs[name] = DynamicCache(config=config)
     return (), kwargs
+
+
+def _cache_in(kwargs: dict[str, Any]) -> Any:
+    return next((kwargs[name] for name in _CACHE_ARGUMENTS if kwargs.get(name) is not None), None)
 
 
 def context_length(config: Any) -> int | None:

@@ -113,6 +113,7 @@ class Crew:
                     start_new_session=True,
                 )
             )
+        self._helpers[1].wait()  # the shell has forked, so no worker starts without a sweeper
         self._pipes.register(os.dup(self._channel.fileno()), selectors.EVENT_READ, (None, "keeper"))
         self._order({"start": orders})
 

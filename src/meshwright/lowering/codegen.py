@@ -6,6 +6,7 @@ looked up in tables, and strings appear only as literals.
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -44,6 +45,7 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
     "local.await_sums": entering.await_sums,
 }
 _SEVERAL_RESULTS: dict[str, Callable[..., Any]] = {
+    "local.delegated": intrinsics.delegated,
     "local.enter": entering.enter,
     "local.seeded": randomness.seeded,
     "local.regathering": saving.regathering,
@@ -136,6 +138,8 @@ class _Writer:
             return f"complex({spell(arg.real)}, {spell(arg.imag)})"
         if isinstance(arg, Symbol | Expr | bool | int | float):
             return spell(arg)
+        if callable(arg):
+            return self._bind(type(arg).__name__.lower(), arg, id(arg))
         return "None" if arg is None else repr(str(arg))
 
     def _call(self, op: Op) -> str:
@@ -163,8 +167,8 @@ class _Writer:
         function = _BINDINGS.get(op.target, operator.op)
         return f"{self._bind(op.target, function)}({', '.join(args)})"
 
-    def _bind(self, label: str, item: Any) -> str:
-        name = self._name(f"\0{label}", label.removeprefix("aten.").removesuffix(".default"))
+    def _bind(self, label: str, item: Any, instance: int = 0) -> str:
+        name = self._name(f"\0{label} {instance}", label.removeprefix("aten.").removesuffix(".default"))
         self.scope[name] = item
         return name
 
@@ -172,8 +176,8 @@ class _Writer:
         if key not in self._names:
             name = re.sub(r"[^A-Za-z0-9]", "_", wish)
             name = name if name[:1].isalpha() and not re.fullmatch(r"(s|axis)\d+", name) else f"v_{name}"
-            while name in self._taken or keyword.iskeyword(name):
-                name += "_"
+            if name in self._taken or keyword.iskeyword(name):
+                name = next(new for n in itertools.count(2) if (new := f"{name}_{n}") not in self._taken)
             self._taken.add(name)
             self._names[key] = name
         return self._names[key]

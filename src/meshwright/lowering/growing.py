@@ -22,6 +22,10 @@ def growing(graph: RankGraph, kept: Collection[int]) -> RankGraph:
         for index, output in enumerate(graph.outputs)
         if index in kept and isinstance(output, Value)
     }
+    # A sliding window keeps the end of what has grown.
+    state |= {
+        op.inputs[0].name for op in graph.ops if op.kind == "aten.slice" and op.results[0].name in state
+    }
 
     def rewritten(op: Op) -> Op:
         is_pair = op.kind == "aten.cat" and len(op.inputs) == 2 and not (op.pinned or op.needs)
@@ -43,11 +47,18 @@ class _Room:
 
 
 def append(old: torch.Tensor, new: torch.Tensor, dim: int) -> torch.Tensor:
-    """`cat((old, new), dim)`. Only the latest result grows in place, so earlier ones stay usable."""
+    """`cat((old, new), dim)`."""
     if old.nbytes < _FEWEST_BYTES:
         return torch.cat((old, new), dim)
+    result = extended(old, new.shape[dim], dim)
+    result.narrow(dim, old.shape[dim], new.shape[dim]).copy_(new)
+    return result
+
+
+def extended(old: torch.Tensor, count: int, dim: int) -> torch.Tensor:
+    """`old` with `count` more places to fill. Only the latest result grows in place, so earlier ones stay."""
     start, room = old.shape[dim], getattr(old, _ROOM, None)
-    end = start + new.shape[dim]
+    end = start + count
     if (
         room is None
         or room.used != start
@@ -58,7 +69,6 @@ def append(old: torch.Tensor, new: torch.Tensor, dim: int) -> torch.Tensor:
         shape[dim] = end + max(16, end // 16)
         room = _Room(old.new_empty(shape), start)
         room.memory.narrow(dim, 0, start).copy_(old)
-    room.memory.narrow(dim, start, end - start).copy_(new)
     room.used, result = end, room.memory.narrow(dim, 0, end)
     setattr(result, _ROOM, room)
     return result

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -27,6 +28,13 @@ def row_norm(row: torch.Tensor, eps: float) -> torch.Tensor:
     """The RMS norm of one row on the CPU, where reading a number is cheaper than five operators on it."""
     flat = row.reshape(-1)
     return row * (1 / math.sqrt(torch.dot(flat, flat).item() / len(flat) + eps))
+
+
+def delegated(
+    body: Callable[..., Any], tensors: Sequence[torch.Tensor], sizes: Sequence[int], to: Any
+) -> Any:
+    """`body(*tensors)`, by whatever means `to` has."""
+    return to(body, tensors, sizes)
 
 
 def cross_entropy(

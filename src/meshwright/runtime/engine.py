@@ -15,6 +15,8 @@ import torch
 from meshwright.capture.call import Arguments, State
 from meshwright.capture.graph import bytes_of
 from meshwright.errors import RankError, ShardingError
+from meshwright.kernels.native.library import library
+from meshwright.kernels.native.runs import suits
 from meshwright.planning.placed import Placed, with_whole_draws
 from meshwright.planning.planner import Planner
 from meshwright.runtime.programs import Workshop
@@ -136,8 +138,11 @@ class Engine:
                 self.world.share(lambda: self.planner.follow(self.searched, call, part).encode())
             )
         world, weights = self.world, functools.partial(named_weights, self.planner.module)
+        tapes = not self.compiles and suits(placed.graph)
+        # On all ranks or on none, since a tape rounds otherwise than torch.
+        tapes = tapes and [0] not in world.numbers(world.device.type == "cpu" and library() is not None)
         workshop = Workshop(
-            self.mesh, world.rank, world.device, self.groups, weights, self.seeds, self.compiles
+            self.mesh, world.rank, world.device, self.groups, weights, self.seeds, self.compiles, tapes
         )
         return Variant(placed if self.seeds else with_whole_draws(placed), world, workshop)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from meshwright.capture.graph import Graph
+from meshwright.kernels.native.runs import taped
 from meshwright.lowering.codegen import Program, generate
 from meshwright.lowering.fuse import fused
 from meshwright.lowering.gradients import DifferentiableGroup
@@ -15,6 +16,7 @@ from meshwright.lowering.group import Group
 from meshwright.lowering.growing import growing
 from meshwright.lowering.randomness import SEED
 from meshwright.lowering.rank_graph import RankGraph
+from meshwright.runtime.shared_group import SharedGroup
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.sizes import Symbol
 
@@ -32,6 +34,8 @@ class Workshop:
     seeds: bool = False
     """Random operators draw from a seed of each call, and so can be split."""
     compiles: bool = False
+    tapes: bool = False
+    """Runs of small operators are played in C."""
 
     def build(
         self,
@@ -52,4 +56,8 @@ class Workshop:
             own = fused(own, self.device.type == "cpu" and not graph.train)
         if not (graph.train or graph.written or self.compiles):
             own = growing(own, graph.kept)
+        if self.tapes:
+            own = taped(
+                own, graph, [each.segment if isinstance(each, SharedGroup) else None for each in groups]
+            )
         return make(own, symbols, {**weights, **constants}, groups, self.device)

@@ -18,6 +18,7 @@ from typing import IO
 import psutil
 
 from meshwright.errors import DeviceError, RankError
+from meshwright.kernels.native.abi import Board, Peer
 from meshwright.units import format_bytes
 
 FOLDER = "/dev/shm"
@@ -65,7 +66,6 @@ class Segment:
         size = len(ranks)
         with open(path, "r+b") as file:
             self.memory = mmap.mmap(file.fileno(), segment_bytes(size))
-        self.turn = 0
         self._index, self._size, self._spins = index, size, range(spins)
         self._words = memoryview(self.memory).cast("q")
         base = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
@@ -87,6 +87,17 @@ class Segment:
         self._headers = [
             [(size * size + turn * size + each) * _LINE_BYTES // 8 for each in range(size)] for turn in (0, 1)
         ]
+        everyone = [
+            Peer(
+                semaphore(each, index),
+                semaphore(index, each),
+                tuple(base + 8 * self._headers[turn][each] for turn in (0, 1)),
+                tuple(base + self.slot_offset(turn, each) for turn in (0, 1)),
+            )
+            for each in range(size)
+        ]
+        self.board = Board(size=size, index=index, spins=spins, peers=(Peer * size)(*everyone))
+        """Holds the turn, and lets a tape take part in meetings."""
         for own, _ in self._incoming:
             if quick.sem_init(own, 1, 0):
                 raise OSError("semaphores cannot be shared between processes here")
@@ -96,22 +107,26 @@ class Segment:
 
     def meet(self, label: int) -> None:
         """Publishes this rank's slot and waits for the others'. All must give the same `label`."""
-        headers, words, try_wait = self._headers[self.turn], self._words, self._try_wait
-        words[headers[self._index]] = label
+        self._words[self._headers[self.board.turn][self._index]] = label
         for semaphore in self._outgoing:
             self._post(semaphore)
-        for semaphore, peer in self._incoming:
+        self.receive(0)
+
+    def receive(self, heard: int) -> None:
+        """Ends a meeting in which this rank has `heard` from that many peers."""
+        headers, words, try_wait = self._headers[self.board.turn], self._words, self._try_wait
+        for semaphore, peer in self._incoming[heard:]:
             for _ in self._spins:
                 if not try_wait(semaphore):
                     break
             else:
                 self._sleep(semaphore, peer)
-            if words[headers[peer]] != label:
+            if words[headers[peer]] != words[headers[self._index]]:
                 raise RankError(
                     f"Rank {self._processes[peer][0]} is in another collective than this rank. Every rank "
                     "must make the same calls to the model, in the same order."
                 )
-        self.turn ^= 1
+        self.board.turn ^= 1
 
     def _sleep(self, semaphore: ctypes.c_void_p, peer: int) -> None:
         rank, process = self._processes[peer]

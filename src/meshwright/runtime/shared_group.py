@@ -17,7 +17,7 @@ _JOINED_BYTES = 1 << 16
 class SharedGroup(Group):
     def __init__(self, segment: Segment, backend: Group) -> None:
         """`backend` has the same ranks, and serves for messages between two of them."""
-        self.size, self.index, self._segment, self._backend = backend.size, backend.index, segment, backend
+        self.size, self.index, self.segment, self._backend = backend.size, backend.index, segment, backend
         with torch.inference_mode(False):
             memory = torch.frombuffer(segment.memory, dtype=torch.uint8)
             self._slots = [
@@ -32,9 +32,9 @@ class SharedGroup(Group):
             return self._sum_in_rounds(tensor)
         key = (tensor.shape, tensor.dtype)
         views = self._views.get(key) or self._make_views(key, [tensor.shape] * self.size, tensor.dtype)
-        terms = views[self._segment.turn]
+        terms = views[self.segment.board.turn]
         terms[self.index].copy_(tensor)
-        self._segment.meet(size)
+        self.segment.meet(size)
         return torch.add(terms[0], terms[1]) if self.size == 2 else _sum(terms)
 
     def start_sums(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
@@ -54,11 +54,11 @@ class SharedGroup(Group):
         flat = [each.reshape(-1) for each in parts]
         slots = self._flat_slots(tensor.dtype)
         for start in range(0, max(map(len, flat)), step):
-            own, chunks = slots[self._segment.turn], [each[start : start + step] for each in flat]
+            own, chunks = slots[self.segment.board.turn], [each[start : start + step] for each in flat]
             for index, chunk in enumerate(chunks):
                 if index != self.index:
                     own[self.index][index * step : index * step + len(chunk)] = chunk
-            self._segment.meet(tensor.nbytes)
+            self.segment.meet(tensor.nbytes)
             terms = [slot[self.index * step :][: len(chunks[self.index])] for slot in own]
             terms[self.index] = chunks[self.index]
             _sum(terms, total.view(-1)[start : start + step])
@@ -68,9 +68,9 @@ class SharedGroup(Group):
         total, step = tensor.new_empty(tensor.shape), SLOT_BYTES // tensor.itemsize
         slots = self._flat_slots(tensor.dtype)
         for result, chunk in zip(total.view(-1).split(step), tensor.reshape(-1).split(step)):
-            terms = [slot[: len(chunk)] for slot in slots[self._segment.turn]]
+            terms = [slot[: len(chunk)] for slot in slots[self.segment.board.turn]]
             terms[self.index].copy_(chunk)
-            self._segment.meet(tensor.nbytes)
+            self.segment.meet(tensor.nbytes)
             _sum(terms, result)
         return total
 
@@ -85,9 +85,11 @@ class SharedGroup(Group):
         if largest > SLOT_BYTES:
             return self._gather_in_rounds(tensor, shapes, largest)
         key = (*shapes, tensor.dtype)
-        pieces = (self._views.get(key) or self._make_views(key, shapes, tensor.dtype))[self._segment.turn]
+        pieces = (self._views.get(key) or self._make_views(key, shapes, tensor.dtype))[
+            self.segment.board.turn
+        ]
         pieces[self.index].copy_(tensor)
-        self._segment.meet(~largest)
+        self.segment.meet(~largest)
         return pieces
 
     def _gather_in_rounds(

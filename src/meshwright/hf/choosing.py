@@ -1,0 +1,53 @@
+"""Lets the steps of `generate` leave out the logits that cannot decide its choice of a token."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers.generation import logits_process as known
+
+from meshwright.kernels.native.shortlist import MOST_WANTED, Shortlist
+
+_BANNING_THE_END = (known.MinLengthLogitsProcessor, known.MinNewTokensLengthLogitsProcessor)
+_FEWEST_TOKENS = 8
+"""Preparing a shortlist takes as long as a few steps save."""
+
+_by_cache: dict[int, Shortlist] = {}
+"""A loop's steps are known by its cache, since its callbacks may call the model too, and want every logit."""
+
+
+@contextlib.contextmanager
+def loop(model: Any, prompt: torch.Tensor, cache: object, arguments: Mapping[str, Any]) -> Iterator[None]:
+    """Around transformers' loop for greedy search and sampling, which is given `arguments`."""
+    config = arguments["generation_config"]
+    wanted = _deciding(arguments["logits_processor"], config.do_sample)
+    has_hooks = model._forward_hooks or torch.nn.modules.module._global_forward_hooks
+    is_seen = has_hooks or config.output_scores or config.output_logits or "forward" in vars(model)
+    is_long = (config.max_length or 0) - prompt.shape[1] >= _FEWEST_TOKENS
+    if cache is not None and wanted and wanted <= MOST_WANTED and is_long and not is_seen:
+        _by_cache[id(cache)] = Shortlist(wanted)
+    try:
+        yield
+    finally:
+        _by_cache.pop(id(cache), None)
+
+
+def step(cache: object) -> contextlib.AbstractContextManager[None]:
+    shortlist = _by_cache.get(id(cache))
+    return shortlist.applied() if shortlist else contextlib.nullcontext()
+
+
+def _deciding(processors: Iterable[Any], samples: bool) -> int | None:
+    """How many of the largest logits decide the choice. None if any logit may."""
+    banned = 0
+    for each in processors:
+        if type(each) in _BANNING_THE_END:
+            banned += each.eos_token_id.numel()
+        elif type(each) is known.TopKLogitsWarper and each.filter_value == -float("inf"):
+            return banned + int(each.top_k)
+        elif type(each) is not known.TemperatureLogitsWarper:
+            return None
+    return None if samples else banned + 1
