@@ -35,6 +35,11 @@ def check_collectives(group):
     assert_close(group.all_to_all(group.take(whole, rows), rows, columns), group.take(whole, columns))
     assert_close(group.reduce_scatter(whole, rows), group.take(whole, rows) * group.size)
     assert_close(group.broadcast(group.keep(whole, group.size - 1), group.size - 1, whole.shape), whole)
+    for shape, dim in [((2, 300, 900), 2), ((2, 6, 100_000), 1), ((6, 100_000), 0)]:  # in several rounds
+        large, units = tensor(0, shape, torch.float32), sum(shares) or 1
+        deal = (dim, 1, [shape[dim] // units], shares if group.size > 1 else [1])
+        assert_close(group.gather(group.take(large, deal), deal), large, atol=0, rtol=0)
+        assert_close(group.reduce_scatter(large, deal), group.take(large, deal) * group.size)
     for step in range(2000):
         total = group.all_reduce(torch.full((64,), float(step + group.index)))
         assert total.tolist() == [step * group.size + sum(range(group.size))] * 64

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 
-from meshwright.lowering.group import Deal, Group, Parcel, part
+from meshwright.lowering.group import Deal, Group, Parcel, extents, part
 from meshwright.runtime.segment import SLOT_BYTES, Segment
 
 _MOST_VIEWS = 256
-_JOINED_BYTES = 1 << 16
+_SMALL_BYTES = 1 << 16
+"""Below this, the number of calls matters more than the bytes."""
 
 
 class SharedGroup(Group):
@@ -39,7 +41,7 @@ class SharedGroup(Group):
 
     def start_sums(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
         """The rank's own core does the work, so nothing could overlap. Only small tensors gain by joining."""
-        small = [index for index, each in enumerate(tensors) if each.nbytes < _JOINED_BYTES]
+        small = [index for index, each in enumerate(tensors) if each.nbytes < _SMALL_BYTES]
         sums = dict(zip(small, super().start_sums([tensors[index] for index in small])() if small else ()))
         totals = [sums[i] if i in sums else self.all_reduce(each) for i, each in enumerate(tensors)]
         return lambda: totals
@@ -49,6 +51,8 @@ class SharedGroup(Group):
 
     def reduce_scatter(self, tensor: torch.Tensor, deal: Deal) -> torch.Tensor:
         """Each rank writes only the others' parts, and adds only its own."""
+        if tensor.nbytes < _SMALL_BYTES:
+            return super().reduce_scatter(tensor, deal)
         parts = [part(tensor, deal, index) for index in range(self.size)]
         total, step = tensor.new_empty(parts[self.index].shape), SLOT_BYTES // tensor.itemsize // self.size
         flat = [each.reshape(-1) for each in parts]
@@ -83,7 +87,9 @@ class SharedGroup(Group):
         shapes = [(*before, size, *after) for size in sizes]
         largest = math.prod(before) * max(sizes) * math.prod(after) * tensor.itemsize
         if largest > SLOT_BYTES:
-            return self._gather_in_rounds(tensor, shapes, largest)
+            pieces = [tensor.new_empty(shape) for shape in shapes]
+            self._gather_into(pieces, tensor, dim)
+            return pieces
         key = (*shapes, tensor.dtype)
         pieces = (self._views.get(key) or self._make_views(key, shapes, tensor.dtype))[
             self.segment.board.turn
@@ -92,18 +98,28 @@ class SharedGroup(Group):
         self.segment.meet(~largest)
         return pieces
 
-    def _gather_in_rounds(
-        self, tensor: torch.Tensor, shapes: list[tuple[int, ...]], largest: int
-    ) -> list[torch.Tensor]:
-        pieces = [tensor.new_empty(shape) for shape in shapes]
-        own, step = tensor.reshape(-1), SLOT_BYTES // tensor.itemsize
-        for start in range(0, largest // tensor.itemsize, step):
-            parts = [piece.view(-1)[start : start + step] for piece in pieces]
-            for own_part, received in zip(
-                parts, self.all_gather(own[start : start + step], 0, [len(p) for p in parts])
+    def gather(self, tensor: torch.Tensor, deal: Deal) -> torch.Tensor:
+        (dim, outer, widths, _), sizes = deal, extents(deal)
+        shape = (*tensor.shape[:dim], sum(sizes), *tensor.shape[dim + 1 :])
+        if outer > 1 or len(widths) > 1 or math.prod(shape) * tensor.itemsize <= SLOT_BYTES:
+            return super().gather(tensor, deal)
+        whole = tensor.new_empty(shape)
+        self._gather_into(torch.split_with_sizes(whole, sizes, dim), tensor, dim)
+        return whole
+
+    def _gather_into(self, pieces: Sequence[torch.Tensor], tensor: torch.Tensor, dim: int) -> None:
+        """In rounds. Each piece is dense from `dim` on, and its dims before that are evenly spaced."""
+        rows, room = math.prod(tensor.shape[:dim]), SLOT_BYTES // tensor.itemsize
+        own, tables = tensor.reshape(rows, -1), [piece.view(rows, -1) for piece in pieces]
+        widest = max(table.shape[1] for table in tables)
+        height = max(1, room // widest)
+        for top, left in itertools.product(range(0, rows, height), range(0, widest, room)):
+            block = (slice(top, top + height), slice(left, left + room))
+            parts = [table[block] for table in tables]
+            for each, received in zip(
+                parts, self.all_gather(own[block], 1, [each.shape[1] for each in parts])
             ):
-                own_part.copy_(received)
-        return pieces
+                each.copy_(received)
 
     def _make_views(
         self, key: tuple[object, ...], shapes: Sequence[Sequence[int]], dtype: torch.dtype
