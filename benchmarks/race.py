@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.distributed import DistributedConfig
 
 import meshwright as mw
+from meshwright import products
 
 OURS, ONE_PROCESS, THEIR_TP = "Meshwright", "one process, 2 threads", "transformers' tensor parallelism"
 RACE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "vocab_size": 32_000}
@@ -103,7 +104,10 @@ def limits():
         return float(rate)
 
     bandwidth = max(best(lambda: large @ large[0], large.nbytes), best(large.sum, large.nbytes))
-    flops = best(lambda: (square @ square).shape, 2 * len(square) ** 3)
+    libraries = (torch.nn.functional.linear, products.linear)
+    flops = max(
+        best(lambda each=each: each(square, square).shape, 2 * len(square) ** 3) for each in libraries
+    )
     if mw.rank() == 0:
         print(f"This machine: {bandwidth / 1e9:.1f} GB/s of reads, {flops / 1e9:.0f} GFLOP/s")
     return bandwidth, flops

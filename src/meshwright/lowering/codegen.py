@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from meshwright import products
 from meshwright.lowering import entering, growing, intrinsics, randomness, saving
 from meshwright.lowering.gradients import nothing
 from meshwright.lowering.group import Group
@@ -40,6 +41,7 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
     "local.mean_part": intrinsics.mean_part,
     "local.cross_entropy": intrinsics.cross_entropy,
     "local.row_norm": intrinsics.row_norm,
+    "local.linear": products.linear,
     "local.nothing": nothing,
     "local.append": growing.append,
     "local.await_sums": entering.await_sums,

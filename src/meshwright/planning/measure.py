@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 import msgspec
 import torch
 
-from meshwright import cache
+from meshwright import cache, products
 from meshwright.devices.profiles import Profile
 
-_METHOD = 2
+_METHOD = 3
 """Part of the cache key: raise it when the measurement changes."""
 _SECONDS_PER_RATE = 0.04
 _ONE_HOST = 1 << 20
@@ -62,9 +62,12 @@ def _measure(device: torch.device) -> Profile:
 
 def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Small matrices come first: a processor without 16-bit arithmetic would take long over large ones."""
+    linear: Callable[..., object] = (
+        products.linear if products.onednn_is_faster() else torch.nn.functional.linear
+    )
     for side in (128, 256, 512) if device.type == "cpu" else (1024, 2048, 4096):
         matrix = torch.ones(side, side, dtype=dtype, device=device)
-        seconds = _least_seconds(functools.partial(torch.nn.functional.linear, matrix, matrix), device)
+        seconds = _least_seconds(functools.partial(linear, matrix, matrix), device)
         if seconds > _SECONDS_PER_RATE / 16:
             break
     return 2 * side**3 / seconds

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from meshwright import products
 from meshwright.capture.graph import Graph
 from meshwright.kernels.native.runs import taped
 from meshwright.lowering.codegen import Program, generate
@@ -14,6 +15,7 @@ from meshwright.lowering.fuse import fused
 from meshwright.lowering.gradients import DifferentiableGroup
 from meshwright.lowering.group import Group
 from meshwright.lowering.growing import growing
+from meshwright.lowering.onednn import with_onednn
 from meshwright.lowering.randomness import SEED
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.runtime.shared_group import SharedGroup
@@ -60,4 +62,6 @@ class Workshop:
             own = taped(
                 own, graph, [each.segment if isinstance(each, SharedGroup) else None for each in groups]
             )
+        if self.device.type == "cpu" and not self.compiles and products.onednn_is_faster():
+            own = with_onednn(own)
         return make(own, symbols, {**weights, **constants}, groups, self.device)
