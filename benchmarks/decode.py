@@ -27,11 +27,11 @@ class Clock:
         pass
 
 
-def decode(model, prompt_tokens=PROMPT_TOKENS):
+def decode(model, prompt_tokens=PROMPT_TOKENS, **options):
     """The tokens, and the seconds for each after the first."""
     clock, ids = Clock(), torch.arange(100, 100 + prompt_tokens).unsqueeze(0)
     tokens = model.generate(
-        ids, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None, streamer=clock
+        ids, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None, streamer=clock, **options
     )
     return tokens.tolist(), (clock.times[-1] - clock.times[1]) / (NEW_TOKENS - 1)
 
@@ -55,13 +55,16 @@ def worker(name):
     models = {race.OURS: mw.from_pretrained(name, dtype=torch.float32, progress=False)}
     if race.is_race(name):
         models[race.THEIR_TP] = race.their_tensor_parallel(name)
+        models[race.THEIR_COMPILED] = race.compiled(race.their_tensor_parallel(name))
     models[race.ONE_PROCESS] = race.plain(name) if mw.rank() == 0 else None
     compare("Decoding, per token", models, decode, ROUNDS, 4 * weights / bandwidth)
     compare(
         f"Prefill of {PREFILL_TOKENS} tokens", models, prefill, ROUNDS, 2 * PREFILL_TOKENS * weights / flops
     )
+    ends = {label: models[label] for label in (race.OURS, race.ONE_PROCESS)}
+    penalized = partial(decode, repetition_penalty=1.1)
+    compare("Decoding with a penalty, which needs every logit", ends, penalized, 5, 4 * weights / bandwidth)
     for tokens in (128, 1280) if race.is_race(name) else ():
-        ends = {label: models[label] for label in (race.OURS, race.ONE_PROCESS)}
         compare(f"Decoding after {tokens} tokens", ends, partial(decode, prompt_tokens=tokens), 3)
 
 

@@ -18,6 +18,7 @@ import meshwright as mw
 from meshwright import products
 
 OURS, ONE_PROCESS, THEIR_TP = "Meshwright", "one process, 2 threads", "transformers' tensor parallelism"
+THEIR_COMPILED = f"{THEIR_TP}, compiled"
 RACE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "vocab_size": 32_000}
 RACE |= {"num_attention_heads": 16, "num_key_value_heads": 4}
 
@@ -59,6 +60,11 @@ def plain(name, **options):
 
 def their_tensor_parallel(name):
     return plain(name, distributed_config=DistributedConfig(tp_size=2, tp_plan="auto"))
+
+
+def compiled(model):
+    model.forward = torch.compile(model.forward)
+    return model
 
 
 def timed(work):

@@ -5,6 +5,8 @@
 It needs about 20 GiB of memory for the race model.
 """
 
+import gc
+
 import race
 import torch
 import torch.distributed as dist
@@ -51,25 +53,37 @@ def fsdp2(model):
     return fully_shard(model)
 
 
-def worker(name):
-    _, flops = race.limits()
-    ours = mw.from_pretrained(name, dtype="float32", train=True, batch=BATCH, seq=TOKENS, progress=False)
+def ours(name):
+    return mw.from_pretrained(name, dtype="float32", train=True, batch=BATCH, seq=TOKENS, progress=False)
+
+
+def peers(name):
     contenders = {
-        race.OURS: stepper(ours),
         "DDP": stepper(DistributedDataParallel(race.plain(name), gradient_as_bucket_view=True), True),
         "FSDP2": stepper(fsdp2(race.plain(name)), True),
     }
     if race.is_race(name):
         contenders[race.THEIR_TP] = stepper(race.their_tensor_parallel(name))
-    contenders[race.ONE_PROCESS] = stepper(race.plain(name)) if mw.rank() == 0 else None
-    losses, seconds = race.take_turns(contenders, ROUNDS)
+    return contenders | {race.ONE_PROCESS: stepper(race.plain(name)) if mw.rank() == 0 else None}
+
+
+def compiled_peer(name):
+    return {race.THEIR_COMPILED: stepper(race.compiled(race.their_tensor_parallel(name)))}
+
+
+def compare(name, others, least):
+    losses, seconds = race.take_turns({race.OURS: stepper(ours(name))} | others(name), ROUNDS)
     for each in losses.values():
         torch.testing.assert_close(each, losses[race.OURS], rtol=1e-3, atol=0)
-    race.report(
-        f"Training step, {BATCH} x {TOKENS}",
-        seconds,
-        6 * BATCH * TOKENS * race.multiplied_weights(name) / flops,
-    )
+    race.report(f"Training step, {BATCH} x {TOKENS}", seconds, least)
+
+
+def worker(name):
+    least = 6 * BATCH * TOKENS * race.multiplied_weights(name) / race.limits()[1]
+    compare(name, peers, least)
+    if race.is_race(name):  # in a race of its own, for lack of memory
+        gc.collect()
+        compare(name, compiled_peer, least)
 
 
 if __name__ == "__main__":
