@@ -109,6 +109,7 @@ def test_a_plan_with_an_adapter_counts_only_its_gradients():
         (peft.LoraConfig(alora_invocation_tokens=[5], task_type="CAUSAL_LM"), "PEFT's own forward"),
         (peft.LoraConfig(kasa_config={}), "kasa_config changes"),
         (peft.LoraConfig(target_modules="("), "does not fit"),
+        (peft.LoraConfig(target_parameters=["mlp.up_proj.weight"]), "has target_parameters"),
         (peft.IA3Config(), "Give a peft.LoraConfig"),
         ("absent", "There is no absent/adapter_config.json"),
         ("other", "is for another model"),

@@ -49,6 +49,11 @@ def adapted(model: torch.nn.Module, adapter: Any, trains: bool) -> Any:
     except (ValueError, TypeError, re.error) as error:
         reason = " ".join(str(error).split())[:300]
         raise LoadError(f"The adapter does not fit {type(model).__name__}: {reason}") from None
+    if wrapper.active_peft_config.target_parameters:  # PEFT also makes them from the names of fused experts
+        raise LoadError(
+            "The adapter has target_parameters, for which PEFT rebuilds a module in every call. Target "
+            "only linear layers, or merge the adapter with PEFT's merge_and_unload() and save the model."
+        )
     return wrapper.train(model.training)
 
 
