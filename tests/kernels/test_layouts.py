@@ -106,6 +106,7 @@ def test_refusals(act, words):
 def test_the_default_mode_follows_the_chip():
     private = {name for name in BUILT_IN if weights_are_nz(name)}
     assert private == {"ascend-910a", "ascend-910b-gen1", "ascend-310p3"}
+    assert not weights_are_nz("Ascend910")
     assert all(soc_name(name) for name in BUILT_IN if name.startswith("ascend"))
     names = ("ascend-910b-gen1", "ascend-910b4-1", "ascend-910-9391", "ascend910prob")
     assert [(soc_name(name), soc_family(soc_name(name))) for name in names] == [

@@ -208,3 +208,9 @@ def test_nz_weights_are_cut_between_blocks_and_their_padding_counts(options, row
     assert [runs[0][1] for runs in plan.summary().weights[0].splits[0].runs] == rows
     assert plan.param_bytes == [2 * each * (32 if plan.format_mode == "private" else 24) for each in rows]
     torch.testing.assert_close(mw.simulate(plan, model, (x.fill_(1),)), model(x))
+
+
+def test_training_counts_no_nz_padding():
+    model, x = nn.Linear(24, 160, bias=False).half(), torch.empty(2, 24).half()
+    options = {"shard": {"weight": ("tp", None)}, "hardware": "ascend-310p3", "train": True}
+    assert mw.plan(model, (x,), mesh=mw.Mesh(tp=3), **options).param_bytes == [48 * 54, 48 * 53, 48 * 53]

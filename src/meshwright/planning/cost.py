@@ -223,4 +223,6 @@ def gradient_sums(steps: Sequence[Step], layout: Layout, axes: Sequence[int]) ->
 
 
 def blocked_weights(graph: Graph, nz_weights: bool) -> frozenset[str]:
-    return kept_as_nz(graph.ops, [value.name for value in graph.parameters]) if nz_weights else frozenset()
+    if graph.train or not nz_weights:
+        return frozenset()
+    return kept_as_nz(graph.ops, [value.name for value in graph.parameters])

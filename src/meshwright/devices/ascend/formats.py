@@ -45,7 +45,8 @@ def weights_are_nz(profile_name: str, requested: str | None = None) -> bool:
             )
         return _MODE_OF_VARIABLE[value] == "private"
     soc = soc_name(profile_name)
-    return soc is not None and soc_family(soc) in _PRIVATE_BY_DEFAULT
+    # An A3 whose full name cannot be read also calls itself Ascend910, and plain weights suit every chip.
+    return soc is not None and soc != "Ascend910" and soc_family(soc) in _PRIVATE_BY_DEFAULT
 
 
 def is_ascend(profile_name: str) -> bool:
