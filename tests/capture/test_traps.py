@@ -84,7 +84,7 @@ def write_narrower(self, hidden):
         lambda self, h: torch.stack([row * index for index, row in enumerate(h)]),
         lambda self, h: h[:, -4:].cumsum(1),
         lambda self, h: h[h.sum(-1) > 0] * 2,
-        lambda self, h: h * h.argmax().item(),
+        lambda self, h: h * h.argmax().item() / h.numel(),
         lambda self, h: torch.fft.ifft(torch.fft.fft(h) * 1j).imag,
         lambda self, h: h.masked_fill(h < 0, float("-inf")).exp(),
         lambda self, h: h * {1: 2.0, 3: 3.0, 5: 4.0, 8: 5.0}[h.shape[1]],
