@@ -7,7 +7,8 @@ import torch
 from meshwright.kernels.native import tape
 
 HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-OLDER = ["x86-64", *["haswell"] * HAS_AVX2] if platform.machine() == "x86_64" else []
+# Tuned for Zen 2, GCC fuses a multiplication and an addition in some loops only.
+OLDER = ["x86-64", *["haswell -mtune=znver2"] * HAS_AVX2] if platform.machine() == "x86_64" else []
 
 
 @pytest.fixture(autouse=True)

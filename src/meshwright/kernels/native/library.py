@@ -17,7 +17,8 @@ from meshwright import cache
 from meshwright.kernels.native import abi
 
 _SOURCES = sorted(Path(__file__).with_name("c").glob("*.[ch]"))
-_FLAGS = ("-O2", "-ftree-vectorize", "-fno-fast-math", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+_ROUNDING = ("-fno-fast-math", "-ffp-contract=off")
+_FLAGS = ("-O2", "-ftree-vectorize", *_ROUNDING, "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
 _COMPILE_SECONDS = 120
 
 

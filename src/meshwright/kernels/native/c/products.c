@@ -4,6 +4,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 /* A core reads memory fastest from many places at once. Each of these streams needs a vector register. */
@@ -40,6 +42,19 @@ INLINE Floats get_lanes(const char *data, int64_t dtype, int64_t i) {
     return __builtin_convertvector((Words)FROM_BYTES(data + i), Floats);
 }
 
+/* sum + a * b. Left to itself, a compiler fuses the two in some loops and not in others. */
+INLINE Floats plus_product(Floats sum, Floats a, Floats b) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__) && defined(__FMA__)
+    return _mm256_fmadd_ps(a, b, sum);
+#elif defined(__aarch64__)
+    return vfmaq_f32(sum, a, b);
+#else
+    return sum + a * b;
+#endif
+}
+
 INLINE float total(Floats lanes) {
 #if defined(__AVX512F__)
     return _mm512_reduce_add_ps(lanes);
@@ -59,7 +74,8 @@ INLINE void dots(const Product p, int64_t dtype, int streams, int64_t j, int64_t
         UNROLLED EACH(s, streams) sums[s] = (Floats){0};
         for (int64_t i = 0; i < whole; i += LANES) {
             const Floats lanes = *(const Floats *)(x + i);
-            UNROLLED EACH(s, streams) sums[s] += get_lanes(w, dtype, s * apart + i) * lanes;
+            UNROLLED EACH(s, streams)
+                sums[s] = plus_product(sums[s], get_lanes(w, dtype, s * apart + i), lanes);
         }
         float *y = p.y + r * p.n + j;
         UNROLLED EACH(s, streams) y[s * gap] = total(sums[s]);
@@ -74,15 +90,16 @@ INLINE void terms(const Product p, int64_t dtype, int streams, int64_t i, int64_
     const int64_t apart = gap * p.k_stride;
     const char *w = p.w + i * p.k_stride * width(dtype);
     EACH(r, p.rows) {
-        float x[STREAMS], *y = p.y + r * p.n;
-        UNROLLED EACH(s, streams) x[s] = p.x[r * p.k + i + s * gap];
+        float *y = p.y + r * p.n;
+        Floats x[STREAMS];
+        UNROLLED EACH(s, streams) x[s] = p.x[r * p.k + i + s * gap] - (Floats){0}; /* in every lane */
         int64_t j = first;
         for (; j + LANES <= end; j += LANES) {
             Floats sum = {0};
-            UNROLLED EACH(s, streams) sum += get_lanes(w, dtype, s * apart + j) * x[s];
+            UNROLLED EACH(s, streams) sum = plus_product(sum, get_lanes(w, dtype, s * apart + j), x[s]);
             *(Floats *)(y + j) += sum;
         }
-        for (; j < end; j++) EACH(s, streams) y[j] += get(w, dtype, s * apart + j) * x[s];
+        for (; j < end; j++) EACH(s, streams) y[j] += get(w, dtype, s * apart + j) * x[s][0];
     }
 }
 
