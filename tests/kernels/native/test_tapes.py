@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
@@ -52,6 +53,22 @@ def test_only_a_few_rows_are_played(played):
 
     on_ranks(1, model, (torch.ones(2, 8),), work)
     assert counts == [2, 2, 0, 2]
+
+
+class SelfAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.out = nn.Parameter(torch.randn(8)), nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = (x * self.scale)[:, None]
+        return self.out(F.scaled_dot_product_attention(x, x, x).sum((1, 2)))
+
+
+def test_a_query_that_is_also_the_key_may_change_its_length():
+    model, inputs = SelfAttention(), [torch.randn(2, length, 8) for length in (7, 5, 3)]
+    (actual,) = on_ranks(1, model, (inputs[0],), lambda split: list(map(split, inputs)))
+    assert_close(actual, list(map(model, inputs)))
 
 
 def test_results_are_the_callers_own_and_weights_may_move(played):

@@ -99,14 +99,14 @@ def _is_native(op: Op, batch: Symbol | None, meetings: Sequence[Meetings | None]
         return False
     if meetings[op.get("axis")] is None if op.target == "group.all_reduce" else op.pinned:
         return False
-    large = {op.get(name) for name in native.large}.union(op.results if native.large else ())
+    copied = op.replace(args={name: arg for name, arg in op.args.items() if name not in native.large})
     return bool(
         all(value.ndim <= DIMS and 0 not in value.shape for value in op.tensors)
         and all(
             v.dtype in ("float32", "bfloat16") or (v.dtype, v) == ("bool", op.get("attn_mask"))
             for v in op.tensors
         )
-        and all(_is_small(value, batch) for value in op.tensors if value not in large)
+        and all(_is_small(value, batch) for value in (copied.inputs if native.large else op.tensors))
         and all(symbol == batch for leaf in op.leaves() for symbol in symbols(leaf))
         and native.accepts(op)
         and (op.target not in PRODUCTS or _has_one_row(op, batch))
