@@ -17,6 +17,7 @@ from meshwright.capture.graph import bytes_of
 from meshwright.errors import RankError, ShardingError
 from meshwright.kernels.native.library import library
 from meshwright.kernels.native.runs import suits
+from meshwright.kernels.native.tape import is_observed
 from meshwright.planning.placed import Placed, with_whole_draws
 from meshwright.planning.planner import Planner
 from meshwright.runtime.programs import Workshop
@@ -41,7 +42,7 @@ class Engine:
         self.seeds, self.compiles = self.trains and world.size > 1, False
         self.watch = Watch(planner.module, state.unread)
         self.latest: Variant | None = None
-        self.is_trusted = False
+        self.is_trusted = self._is_observed_somewhere = False
         self._state = state
         self._variants: dict[Hashable, list[Variant]] = defaultdict(list)
         self._searched_kind = example and self._with_mode(example).kind()
@@ -71,6 +72,8 @@ class Engine:
             variants[:] = [variant, *variants[: _MOST_VARIANTS_OF_A_KIND - 1]]
             sizes = call.sizes_for(variant.graph)
             assert sizes is not None, "a graph must serve the call that it was captured from"
+        if self._is_observed_somewhere or is_observed():
+            variant = variant.without_tapes()
         self.latest = variant
         return variant, sizes
 
@@ -78,8 +81,10 @@ class Engine:
         """Refuses inputs that differ between the ranks, and drops the programs if the module has changed."""
         changed = self.watch.is_changed()
         if self.world.size > 1:
-            reports = self.world.numbers(self.watch.mode * 2 + call.learns, _digest(call), changed)
-            for rank, (mode, digest, _) in enumerate(reports):
+            reports = self.world.numbers(
+                self.watch.mode * 2 + call.learns, _digest(call), changed, is_observed()
+            )
+            for rank, (mode, digest, *_) in enumerate(reports):
                 if mode != reports[0][0]:
                     raise RankError(
                         f"Rank {rank} differs from rank 0 in train() and eval(), in frozen parameters or in "
@@ -87,7 +92,7 @@ class Engine:
                     )
                 if digest != reports[0][1]:
                     raise RankError(self._other_inputs(rank))
-            changed = any(flag for _, _, flag in reports)
+            changed, self._is_observed_somewhere = (any(each[at] for each in reports) for at in (2, 3))
         self._warn_of_larger_batch(call)
         if changed:
             self.world.together(self._check_changes)

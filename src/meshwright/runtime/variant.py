@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -73,6 +74,13 @@ class Variant:
                 (loss,) = program.run(inputs, self._with_seed(sizes))
                 loss.backward(torch.full_like(loss, loss_scale))
         return loss.detach()
+
+    def without_tapes(self) -> Variant:
+        return self._twin if self._workshop.tapes else self
+
+    @functools.cached_property
+    def _twin(self) -> Variant:
+        return Variant(self.placed, self._world, dataclasses.replace(self._workshop, tapes=False))
 
     @functools.cached_property
     def _program(self) -> Program:

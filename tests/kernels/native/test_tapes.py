@@ -1,7 +1,9 @@
 """Whole models on tapes, against the unsplit model."""
 
+import contextlib
 import os
 import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -9,7 +11,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import meshwright as mw
 from meshwright.kernels.native import library
@@ -83,6 +87,36 @@ def test_results_are_the_callers_own_and_weights_may_move(played):
 
     assert_close(on_ranks(1, model, (x,), work)[0], work(mlp()))
     assert played.count("aten.linear.default") == 2 * 5
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_tracers_and_transforms_see_every_operator():
+    x, y = torch.randn(2, 2, 8)
+
+    def work(model):
+        def call(rows):
+            return model(rows)
+
+        call(x)
+        return [torch.jit.trace(call, x)(y), make_fx(call)(x)(y), torch.vmap(call)(y[None])]
+
+    assert_close(on_ranks(1, mlp(), (x,), work)[0], work(mlp().requires_grad_(False)))
+
+
+def test_no_rank_plays_while_one_counts_operations(played):
+    x, counter, first = torch.randn(2, 8), FlopCounterMode(display=False), threading.Lock()
+
+    def work(split):
+        with counter if first.acquire(blocking=False) else contextlib.nullcontext():
+            return split(x)
+
+    assert_close(on_ranks(2, mlp(), (x,), work), [mlp()(x)] * 2)
+    assert counter.get_total_flops() and not played
+
+
+def test_a_tensor_without_memory_is_left_to_torch():
+    zeros = torch._efficientzerotensor(2, 8)
+    assert_close(on_ranks(1, mlp(), (torch.ones(2, 8),), lambda split: split(zeros)), [mlp()(zeros)])
 
 
 def test_a_weight_of_another_shape_is_left_to_torch():

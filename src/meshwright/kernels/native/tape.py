@@ -21,6 +21,15 @@ from meshwright.sharding.sizes import Shape, Sizes, Symbol, evaluate
 
 MOST_ROWS = 4
 """With more, a product is bound by arithmetic, which torch's library does better."""
+_ORDINARY_KEYS = (
+    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+    | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+).raw_repr()
+
+
+def is_observed() -> bool:
+    """Whether a tracer, a dispatch mode or a transform such as `vmap` has to see every operator."""
+    return bool(torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ORDINARY_KEYS)
 
 
 class Player:
@@ -138,7 +147,7 @@ class _Tape:
                     shapes[value.shape] = tuple([evaluate(size, sizes) for size in value.shape])
                 if (
                     (shape, dtype) != (shapes[value.shape], from_name(value.dtype))
-                    or not tensor.is_cpu
+                    or not (tensor.is_cpu and address)
                     or tensor.is_neg()
                 ):
                     return False
