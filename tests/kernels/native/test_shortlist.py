@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from meshwright.kernels.native import shortlist
+from meshwright.kernels.native.library import library
 from tests.hf import tiny
 from tests.kernels.native.test_operators import both_ways
 
@@ -49,7 +50,7 @@ def test_the_largest_results_are_those_of_the_whole_product(dtype):
             weight, x = (each.to(dtype) for each in make(torch.randn(200, k), torch.randn(2, k)))
             bias = torch.randn(200).to(dtype) if seed % 2 else None
             (whole,) = both_ways("aten.linear.default", {"input": x, "weight": weight, "bias": bias})[1]()
-            listed, computed = shortlist._Coarse(weight, bias).product(x, wanted)
+            listed, computed = shortlist._Coarse(library(), weight, bias).product(x, wanted)
             least = whole.nan_to_num(-torch.inf, torch.inf, -torch.inf).topk(min(wanted, 200)).values[:, -1:]
             expected = whole.masked_fill((whole < least) & listed.isneginf(), -torch.inf)
             assert_close(listed, expected, atol=0, rtol=0, equal_nan=True, msg=f"{name}, {k}: {{}}".format)
@@ -130,6 +131,30 @@ def test_callbacks_hooks_and_later_calls_see_every_logit(phi, listed):
     expected = torch.no_grad()(work)(type(phi[1]).from_pretrained(phi[0]))
     assert_close(tiny.on_ranks(1, phi[0], work)[0], expected, atol=1e-4, rtol=1e-4)
     assert len(listed) == 2 * 7
+
+
+CHANGES = [
+    lambda head: head.weight.neg_(),
+    lambda head: setattr(head.weight, "data", -head.weight),
+    lambda head: head.bias[7].add_(100),
+]
+
+
+def test_a_callback_may_change_the_weights(phi, listed, monkeypatch):
+    def generate(model, change):
+        def criterion(ids, scores):
+            if ids.shape[1] == 9:
+                change(model.lm_head)
+                monkeypatch.setenv("MESHWRIGHT_NATIVE", "0")  # too late for programs that exist
+            return torch.tensor([False])
+
+        return model.generate(**tiny.prompts()[0], max_new_tokens=8, stopping_criteria=[criterion])
+
+    def work(model):
+        return [generate(model, change) for change in CHANGES]
+
+    assert_close(tiny.on_ranks(1, phi[0], work)[0], work(type(phi[1]).from_pretrained(phi[0])))
+    assert len(listed) == 3 * len(CHANGES)
 
 
 def test_logits_that_are_changed_after_the_product_get_no_shortlist(tmp_path, listed):

@@ -17,8 +17,7 @@ import torch
 
 from meshwright import devices
 from meshwright.kernels.native import abi
-from meshwright.kernels.native.library import library
-from meshwright.kernels.native.tape import Player
+from meshwright.kernels.native.tape import Player, has_memory
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Op, Value, name_of
 
@@ -32,7 +31,7 @@ _current: ContextVar[Shortlist | None] = ContextVar("shortlist", default=None)
 
 
 class Shortlist:
-    """For a loop that reads only the `wanted` largest logits of each row, and changes no weight."""
+    """For a loop that reads only the `wanted` largest logits of each row."""
 
     def __init__(self, wanted: int) -> None:
         assert 0 < wanted <= MOST_WANTED
@@ -81,8 +80,10 @@ class Head:
         shortlist, (x, *weights) = _current.get(), tensors
         if shortlist is not None and self._whole.plays(given):
             if self._name not in shortlist.copies:
-                shortlist.copies[self._name] = _Coarse(*weights) if _pays(weights[0]) else None
-            if (coarse := shortlist.copies[self._name]) and x.shape[-1] == coarse.layout.k:
+                shortlist.copies[self._name] = (
+                    _Coarse(self._whole.library, *weights) if _pays(weights[0]) else None
+                )
+            if (coarse := shortlist.copies[self._name]) and coarse.serves(x, weights):
                 logits, computed = coarse.product(x, shortlist.wanted)
                 if 4 * computed > logits.numel():  # the bounds are too wide for this model
                     shortlist.copies[self._name] = None
@@ -91,17 +92,21 @@ class Head:
 
 
 def _pays(weight: torch.Tensor) -> bool:
-    is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.is_cpu and weight.is_contiguous()
+    is_plain = has_memory(weight) and weight.is_contiguous()
     has_room = devices.host_memory_available() > _SPARE_COPIES * weight.numel()
     return is_plain and has_room and weight.dtype in (torch.float32, torch.bfloat16)
 
 
+def _stamps(weights: Sequence[torch.Tensor]) -> list[object]:
+    """They change with the values, but for a write through `.data`, of which torch keeps no count."""
+    return [(each.data_ptr(), each.stride(), each.is_inference() or each._version) for each in weights]
+
+
 class _Coarse:
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
-        loaded = library()
-        assert loaded is not None
-        self._library = loaded
-        self._weight, (n, k) = weight.detach(), weight.shape
+    def __init__(self, library: Any, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+        self._library, (n, k) = library, weight.shape
+        self._weights = [each.detach() for each in (weight, bias) if each is not None]
+        self._stamps = _stamps([weight] if bias is None else [weight, bias])
         self._held = [
             None if bias is None else bias.float().expand(n).contiguous(),
             weight.new_empty((n, k), dtype=torch.int8),
@@ -112,11 +117,14 @@ class _Coarse:
         self.layout = abi.Coarse(weight.data_ptr(), abi.DTYPES[name_of(weight.dtype)], n, k, k, *addresses)
         self._library.mw_coarsen(ctypes.byref(self.layout), torch.get_num_threads())
 
+    def serves(self, x: torch.Tensor, weights: Sequence[torch.Tensor]) -> bool:
+        """A callback of the loop may have changed the weights."""
+        return x.shape[-1] == self.layout.k and _stamps(weights) == self._stamps
+
     def product(self, x: torch.Tensor, wanted: int) -> tuple[torch.Tensor, int]:
         """Also how many of its elements had to be computed."""
         rows = x.float().contiguous()
         logits = rows.new_empty((*x.shape[:-1], self.layout.n))
-        self.layout.w = self._weight.data_ptr()
         arguments = (rows.data_ptr(), logits.data_ptr(), rows.numel() // self.layout.k, wanted)
         computed = self._library.mw_shortlist(ctypes.byref(self.layout), *arguments, torch.get_num_threads())
         return logits.to(x.dtype), computed

@@ -32,6 +32,12 @@ def is_observed() -> bool:
     return bool(torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ORDINARY_KEYS)
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether C finds its values at its address."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and tensor.is_cpu and not tensor.is_neg() and tensor.data_ptr() != 0
+
+
 class Player:
     """Stands in for a run of operators, with a tape for each batch size."""
 
@@ -42,7 +48,7 @@ class Player:
         batch: Symbol | None,
         meetings: Sequence[abi.Meetings | None],
     ) -> None:
-        self._run, self._meetings, self._library = run, meetings, library()
+        self._run, self._meetings, self.library = run, meetings, library()
         self._symbols = [symbol.number for symbol in symbols]
         self._batch = None if batch is None else symbols.index(batch)
         self._tapes: dict[int, _Tape] = {}
@@ -59,7 +65,7 @@ class Player:
             sizes, rows = dict(zip(self._symbols, given)), 1 if self._batch is None else given[self._batch]
             with self._playing:
                 if rows not in self._tapes:
-                    self._tapes[rows] = _Tape(self._run, sizes, self._meetings, self._library)
+                    self._tapes[rows] = _Tape(self._run, sizes, self._meetings, self.library)
                 results = self._tapes[rows].play(tensors, sizes)
         return body(*tensors) if results is None else results
 
@@ -145,11 +151,7 @@ class _Tape:
                 value = self._outside[row]
                 if value.shape not in shapes:
                     shapes[value.shape] = tuple([evaluate(size, sizes) for size in value.shape])
-                if (
-                    (shape, dtype) != (shapes[value.shape], from_name(value.dtype))
-                    or not (tensor.is_cpu and address)
-                    or tensor.is_neg()
-                ):
+                if (shape, dtype) != (shapes[value.shape], from_name(value.dtype)) or not has_memory(tensor):
                     return False
                 abi.describe(self._table, row, address, value.dtype, shape, strides)
                 self._known[row] = facts if self._is_fixed[row] else None
