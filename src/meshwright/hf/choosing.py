@@ -10,6 +10,7 @@ import torch
 from transformers.generation import logits_process as known
 
 from meshwright.kernels.native.shortlist import MOST_WANTED, Shortlist
+from meshwright.runtime.module import engine_of
 
 _BANNING_THE_END = (known.MinLengthLogitsProcessor, known.MinNewTokensLengthLogitsProcessor)
 _FEWEST_TOKENS = 8
@@ -24,10 +25,11 @@ def loop(model: Any, prompt: torch.Tensor, cache: object, arguments: Mapping[str
     """Around transformers' loop for greedy search and sampling, which is given `arguments`."""
     config = arguments["generation_config"]
     wanted = _deciding(arguments["logits_processor"], config.do_sample)
-    has_hooks = model._forward_hooks or torch.nn.modules.module._global_forward_hooks
-    is_seen = has_hooks or config.output_scores or config.output_logits or "forward" in vars(model)
     is_long = (config.max_length or 0) - prompt.shape[1] >= _FEWEST_TOKENS
-    if cache is not None and wanted and wanted <= MOST_WANTED and is_long and not is_seen:
+    if cache is None or wanted > MOST_WANTED or not is_long or _is_seen(model, cache, arguments):
+        wanted = 0
+    # A rank gets its peers' logits, so all leave out the same or none does.
+    if all(report == [wanted] for report in engine_of(model).world.numbers(wanted)) and wanted:
         _by_cache[id(cache)] = Shortlist(wanted)
     try:
         yield
@@ -40,8 +42,22 @@ def step(cache: object) -> contextlib.AbstractContextManager[None]:
     return shortlist.applied() if shortlist else contextlib.nullcontext()
 
 
-def _deciding(processors: Iterable[Any], samples: bool) -> int | None:
-    """How many of the largest logits decide the choice. None if any logit may."""
+def _is_seen(model: Any, cache: object, arguments: Mapping[str, Any]) -> bool:
+    """Whether the user's code may get the logits of a call with this cache."""
+    config = arguments["generation_config"]
+    has_hooks = model._forward_hooks or torch.nn.modules.module._global_forward_hooks
+    callbacks = (
+        each for each in (*arguments["stopping_criteria"], arguments.get("streamer")) if each is not None
+    )
+    shares_cache = getattr(cache, "_is_user_defined", False) and not all(
+        type(each).__module__.startswith("transformers.") for each in callbacks
+    )
+    is_returned = config.output_scores or config.output_logits
+    return bool(has_hooks or shares_cache or is_returned or "forward" in vars(model))
+
+
+def _deciding(processors: Iterable[Any], samples: bool) -> int:
+    """How many of the largest logits decide the choice. 0 if any logit may."""
     banned = 0
     for each in processors:
         if type(each) in _BANNING_THE_END:
@@ -49,5 +65,5 @@ def _deciding(processors: Iterable[Any], samples: bool) -> int | None:
         elif type(each) is known.TopKLogitsWarper and each.filter_value == -float("inf"):
             return banned + int(each.top_k)
         elif type(each) is not known.TemperatureLogitsWarper:
-            return None
-    return None if samples else banned + 1
+            return 0
+    return 0 if samples else banned + 1

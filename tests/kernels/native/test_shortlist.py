@@ -1,8 +1,11 @@
 """Leaving out logits changes no token, and nobody who can see logits finds any left out."""
 
+import threading
+
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import DynamicCache
 
 from meshwright.kernels.native import shortlist
 from meshwright.kernels.native.library import library
@@ -131,6 +134,34 @@ def test_callbacks_hooks_and_later_calls_see_every_logit(phi, listed):
     expected = torch.no_grad()(work)(type(phi[1]).from_pretrained(phi[0]))
     assert_close(tiny.on_ranks(1, phi[0], work)[0], expected, atol=1e-4, rtol=1e-4)
     assert len(listed) == 2 * 7
+
+
+def test_a_callback_with_the_loops_own_cache_sees_every_logit(phi, listed):
+    def work(model):
+        seen, cache, prompt = [], DynamicCache(), tiny.prompts()[0]
+
+        def looks_ahead(ids, scores):
+            seen.append(model(ids[:, -1:], cache=cache).logits)
+            cache.crop(-1)
+            return torch.tensor([False])
+
+        model.generate(**prompt, max_new_tokens=8, cache=cache, stopping_criteria=[looks_ahead])
+        return seen, model.generate(**prompt, max_new_tokens=8, cache=DynamicCache())
+
+    assert_close(tiny.on_ranks(1, phi[0], work)[0], work(phi[1]), atol=1e-4, rtol=1e-4)
+    assert len(listed) == 7
+
+
+def test_a_hook_on_one_rank_sees_the_logits_of_all(phi, listed):
+    seen, first = [], threading.Lock()
+
+    def work(model):
+        if first.acquire(blocking=False):
+            model.register_forward_hook(lambda _, args, output: seen.append(output.logits))
+        model.generate(**tiny.prompts()[0], max_new_tokens=8)
+
+    tiny.on_ranks(2, phi[0], work)
+    assert len(seen) == 8 and all(each.isfinite().all() for each in seen)
 
 
 CHANGES = [
