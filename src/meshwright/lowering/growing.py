@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import TypedDict
 
 import torch
 
@@ -40,8 +40,9 @@ def growing(graph: RankGraph, kept: Collection[int]) -> RankGraph:
     return RankGraph(graph.inputs, [rewritten(op) for op in graph.ops], graph.outputs)
 
 
-@dataclass
-class _Room:
+class _Room(TypedDict):
+    """It is saved with its tensor, and `torch.load` refuses a class that it does not know."""
+
     memory: torch.Tensor
     used: int
 
@@ -61,14 +62,14 @@ def extended(old: torch.Tensor, count: int, dim: int) -> torch.Tensor:
     end = start + count
     if (
         room is None
-        or room.used != start
-        or room.memory.shape[dim] < end
-        or room.memory.data_ptr() != old.data_ptr()
+        or room["used"] != start
+        or room["memory"].shape[dim] < end
+        or room["memory"].data_ptr() != old.data_ptr()
     ):
         shape = list(old.shape)
         shape[dim] = end + max(16, end // 16)
-        room = _Room(old.new_empty(shape), start)
-        room.memory.narrow(dim, 0, start).copy_(old)
-    room.used, result = end, room.memory.narrow(dim, 0, end)
+        room = _Room(memory=old.new_empty(shape), used=start)
+        room["memory"].narrow(dim, 0, start).copy_(old)
+    room["used"], result = end, room["memory"].narrow(dim, 0, end)
     setattr(result, _ROOM, room)
     return result

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import meshwright as mw
 from meshwright.kernels.native import library
+from meshwright.lowering import growing
 from tests.helpers import launch_on_cpu, on_ranks
 from tests.hf import tiny
 
@@ -36,6 +37,12 @@ def test_every_step_of_decoding_is_played(tmp_path, played, model_type):
     assert played.count(ATTENTION) >= 3 * 5 * 2  # prompts, steps after the first, layers
     runs = source.split("def body(")
     assert [run.count("attention(") for run in runs if "attention(" in run] == [2]
+
+
+def test_the_tensors_of_a_grown_cache_can_be_saved(tmp_path):
+    keys = growing.extended(torch.ones(1, 2, 3, 4), 1, 2).fill_(2)
+    torch.save(keys, tmp_path / "keys.pt")
+    assert_close(torch.load(tmp_path / "keys.pt", weights_only=True), keys)
 
 
 def test_real_ranks_sum_on_their_tapes(tmp_path):
