@@ -2,7 +2,7 @@
 
     python benchmarks/training.py [MODEL]
 
-It needs about 20 GiB of memory for the race model.
+The peers take turns with us one at a time: together they would hold over 20 GiB.
 """
 
 import gc
@@ -58,32 +58,26 @@ def ours(name):
 
 
 def peers(name):
-    contenders = {
-        "DDP": stepper(DistributedDataParallel(race.plain(name), gradient_as_bucket_view=True), True),
-        "FSDP2": stepper(fsdp2(race.plain(name)), True),
-    }
+    """What builds each peer's step."""
+    yield (
+        "DDP",
+        lambda: stepper(DistributedDataParallel(race.plain(name), gradient_as_bucket_view=True), True),
+    )
+    yield "FSDP2", lambda: stepper(fsdp2(race.plain(name)), True)
+    yield race.ONE_PROCESS, lambda: stepper(race.plain(name)) if mw.rank() == 0 else None
     if race.is_race(name):
-        contenders[race.THEIR_TP] = stepper(race.their_tensor_parallel(name))
-    return contenders | {race.ONE_PROCESS: stepper(race.plain(name)) if mw.rank() == 0 else None}
-
-
-def compiled_peer(name):
-    return {race.THEIR_COMPILED: stepper(race.compiled(race.their_tensor_parallel(name)))}
-
-
-def compare(name, others, least):
-    losses, seconds = race.take_turns({race.OURS: stepper(ours(name))} | others(name), ROUNDS)
-    for each in losses.values():
-        torch.testing.assert_close(each, losses[race.OURS], rtol=1e-3, atol=0)
-    race.report(f"Training step, {BATCH} x {TOKENS}", seconds, least)
+        yield race.THEIR_TP, lambda: stepper(race.their_tensor_parallel(name))
+        yield race.THEIR_COMPILED, lambda: stepper(race.compiled(race.their_tensor_parallel(name)))
 
 
 def worker(name):
     least = 6 * BATCH * TOKENS * race.multiplied_weights(name) / race.limits()[1]
-    compare(name, peers, least)
-    if race.is_race(name):  # in a race of its own, for lack of memory
+    for label, build in peers(name):
+        losses, seconds = race.take_turns({race.OURS: stepper(ours(name)), label: build()}, ROUNDS)
+        for each in losses.values():
+            torch.testing.assert_close(each, losses[race.OURS], rtol=1e-3, atol=0)
+        race.report(f"Training step, {BATCH} x {TOKENS}", seconds, least)
         gc.collect()
-        compare(name, compiled_peer, least)
 
 
 if __name__ == "__main__":
