@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import meshwright as mw
 
-BATCH, TOKENS, ROUNDS = 4, 128, 5
+BATCH, TOKENS, ROUNDS = 4, 128, 9
 
 
 def stepper(model, splits_batch=False):
