@@ -47,6 +47,7 @@ def tiny(tmp_path_factory):
     return folder
 
 
+@pytest.mark.timeout(900)  # a download and four jobs, each under a limit of its own
 @pytest.mark.parametrize(("name", "ranks_with_limit", "limit"), [(SMOL, 2, 0.6), (GPT2, 3, 0.4)])
 def test_tokens_equal_one_process_on_one_to_four_ranks(name, ranks_with_limit, limit):
     ids, text, whole = one_process(name)
