@@ -46,4 +46,4 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
 	touch $@
 
-include frameworks.mk
+include frameworks.mk accelerator.mk oldest.mk

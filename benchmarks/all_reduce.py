@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import meshwright as mw
-from meshwright.runtime import job
+from meshwright.distributed.init import current_job
 
 ROUNDS = 9
 
@@ -25,7 +25,7 @@ def seconds_per_call(function, tensor, calls):
 
 
 def main():
-    (group,) = job.current().groups(mw.init())
+    (group,) = current_job().groups(mw.init())
     for size, calls in ((4 << 10, 500), (1 << 20, 50)):
         own = torch.arange(size // 4.0) + mw.rank()
         expected = own.clone()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from meshwright import products
-from meshwright.lowering import onednn
+from meshwright.backends.cpu import onednn
 from tests.training import zoo
 from tests.training.loop import assert_all_equal, train, training_on
 

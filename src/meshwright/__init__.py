@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from meshwright.capture.annotations import shard_op, shard_tensor
     from meshwright.checking.simulate import simulate
     from meshwright.checking.verify import verify
+    from meshwright.distributed.init import device, init, rank, world_size
     from meshwright.hf.pretrained import from_pretrained
     from meshwright.planning.plan import Plan, plan
     from meshwright.runtime.checkpoints.loading import load
     from meshwright.runtime.checkpoints.saving import save
-    from meshwright.runtime.job import device, init, rank, world_size
     from meshwright.runtime.module import plan_of, program_of
     from meshwright.runtime.parallelize import parallelize
     from meshwright.runtime.shards import full_state_dict
@@ -33,24 +33,24 @@ _HOMES = {
     "Plan": "planning.plan",
     "clip_grad_norm_": "runtime.training",
     "data_shard": "runtime.training",
-    "device": "runtime.job",
+    "device": "distributed.init",
     "forward_backward": "runtime.training",
     "from_pretrained": "hf.pretrained",
     "full_state_dict": "runtime.shards",
-    "init": "runtime.job",
+    "init": "distributed.init",
     "load": "runtime.checkpoints.loading",
     "parallelize": "runtime.parallelize",
     "plan": "planning.plan",
     "plan_of": "runtime.module",
     "program_of": "runtime.module",
-    "rank": "runtime.job",
+    "rank": "distributed.init",
     "register_rule": "sharding.rules.custom",
     "save": "runtime.checkpoints.saving",
     "shard_op": "capture.annotations",
     "shard_tensor": "capture.annotations",
     "simulate": "checking.simulate",
     "verify": "checking.verify",
-    "world_size": "runtime.job",
+    "world_size": "distributed.init",
 }
 __all__ = [
     "DistOp",

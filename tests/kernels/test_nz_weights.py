@@ -10,9 +10,9 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.checking.threads import run_ranks
+from meshwright.distributed.world import World
 from meshwright.kernels.ascend import weights
 from meshwright.runtime.parallelize import parallelize_in
-from meshwright.runtime.world import World
 from tests.hf import tiny
 
 IDS = torch.tensor([1, 4, 2])

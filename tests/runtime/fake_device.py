@@ -5,13 +5,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from meshwright.backends.registry import backend_for
 from meshwright.capture.call import Arguments
 from meshwright.hf.model import STATE
 from meshwright.lowering.group import Group
 from meshwright.planning.cost import ACCELERATOR
 from meshwright.planning.options import Options
 from meshwright.planning.planner import Planner
-from meshwright.runtime.programs import Workshop
+from meshwright.runtime.programs import ProgramBuilder
 from meshwright.runtime.variant import Variant
 from meshwright.sharding.layout import local_shape
 from meshwright.sharding.mesh import Mesh
@@ -56,7 +57,11 @@ def check(model_type, rank):
                 )
                 for value in (*graph.parameters, *graph.buffers)
             }
-            variant = Variant(placed, world, Workshop(MESH, rank, world.device, [world], weights.copy))
+            variant = Variant(
+                placed,
+                world,
+                ProgramBuilder(MESH, rank, world.device, [world], weights.copy, backend_for(world.device)),
+            )
             logits = variant.run(call, call.sizes_for(graph)).logits
         assert (logits.device, logits.shape) == (world.device, (2, tokens, VOCABULARY))
         assert cache.layers[0].keys.device == world.device
@@ -78,7 +83,11 @@ def check_training(rank, **options):
             ).requires_grad_(value.name in graph.trainable)
             for value in (*graph.parameters, *graph.buffers)
         }
-        variant = Variant(placed, world, Workshop(MESH, rank, world.device, [world], weights.copy))
+        variant = Variant(
+            placed,
+            world,
+            ProgramBuilder(MESH, rank, world.device, [world], weights.copy, backend_for(world.device)),
+        )
         assert variant.step(call, sizes, 1.0).device == world.device
     assert all(weights[name].grad.device == world.device for name in graph.trainable)
 

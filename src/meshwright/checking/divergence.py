@@ -11,12 +11,12 @@ import torch
 from meshwright.capture.branches import run_op
 from meshwright.checking.compare import backward, relative_error
 from meshwright.checking.threads import run_ranks
+from meshwright.distributed.world import World
 from meshwright.lowering.codegen import generate
 from meshwright.lowering.gradients import DifferentiableGroup
 from meshwright.lowering.localize import localize
 from meshwright.planning.placed import Choice, Placed
 from meshwright.planning.plan import Plan
-from meshwright.runtime.world import World
 from meshwright.sharding.dist_op import DistOp
 from meshwright.sharding.layout import is_whole, replicated
 from meshwright.sharding.op import Op

@@ -10,9 +10,9 @@ import torch
 
 from meshwright.capture.tree import Builder, Flattener
 from meshwright.checking.threads import run_ranks
+from meshwright.distributed.world import World
 from meshwright.planning.plan import Plan
 from meshwright.runtime.parallelize import parallelize_in
-from meshwright.runtime.world import World
 
 
 def simulate(

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from meshwright.distributed.world import World
 from meshwright.errors import RankError
 from meshwright.lowering.group import Group, Parcel
-from meshwright.runtime.world import World
 from meshwright.sharding.mesh import Mesh
 
 T = TypeVar("T")

@@ -13,13 +13,13 @@ from meshwright.checking.compare import backward, relative_error, rounding_floor
 from meshwright.checking.divergence import first_divergence
 from meshwright.checking.simulate import copy_of_call, whole_inputs
 from meshwright.checking.threads import run_ranks
+from meshwright.distributed.world import World
 from meshwright.planning.plan import Plan, as_module
 from meshwright.planning.plan import plan as make_plan
 from meshwright.runtime.copying import copy_sharing
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.parallelize import parallelize_in, require_values
 from meshwright.runtime.shards import whole
-from meshwright.runtime.world import World
 from meshwright.sharding.dist_op import DistOp
 from meshwright.sharding.mesh import Mesh
 

@@ -3,16 +3,16 @@
 import torch
 import torch.distributed as dist
 
+from meshwright.distributed.init import current_job
+from meshwright.distributed.shm_group import SharedGroup
 from meshwright.doctor.protocol import require, say
-from meshwright.runtime import job
-from meshwright.runtime.shared_group import SharedGroup
 from meshwright.sharding.mesh import Mesh
 
 _ELEMENTS = 1 << 19
 
 
 def _main() -> None:
-    world = job.current()
+    world = current_job()
     [group] = world.groups(Mesh(ranks=world.size))
     pattern = (torch.arange(_ELEMENTS) % 251).float()
     own, total = (pattern + world.rank).to(world.device), pattern * world.size + sum(range(world.size))

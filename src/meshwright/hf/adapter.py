@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from meshwright.capture.adapters import adapted, is_placeholder
+from meshwright.distributed.world import World
 from meshwright.errors import LoadError
 from meshwright.runtime.parallelize import first_ranks
 from meshwright.runtime.safetensors_file import read_header
 from meshwright.runtime.sources import Source
 from meshwright.runtime.watch import named_weights
-from meshwright.runtime.world import World
 
 _PREFIX = "base_model.model."
 _WRAPPERS = (".base_layer", ".token_adapter", ".original_module", ".modules_to_save.default")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.generation import logits_process as known
 
-from meshwright.kernels.native.shortlist import MOST_WANTED, Shortlist
+from meshwright.backends.cpu.shortlist import MOST_WANTED, Shortlist
 from meshwright.runtime.module import engine_of
 
 _BANNING_THE_END = (known.MinLengthLogitsProcessor, known.MinNewTokensLengthLogitsProcessor)

@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicLayer
 
 from meshwright.capture.call import State
 from meshwright.capture.graph import bytes_of
+from meshwright.distributed.world import WAIT_SECONDS, World
 from meshwright.errors import MeshwrightError, RankError
 from meshwright.hf import choosing
 from meshwright.hf.adapter import Adapter
@@ -21,7 +22,6 @@ from meshwright.runtime.engine import Engine
 from meshwright.runtime.exporting import SavesPretrained, export
 from meshwright.runtime.local_batch import Call
 from meshwright.runtime.module import call_split, engine_of
-from meshwright.runtime.world import WAIT_SECONDS, World
 
 
 def _is_counter(owner: object, attribute: str) -> bool:

@@ -16,6 +16,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from meshwright.capture.call import Arguments
 from meshwright.capture.fingerprint import installed_fingerprint
+from meshwright.distributed.init import current_job
+from meshwright.distributed.world import World
 from meshwright.errors import PlanError
 from meshwright.hf import checkpoint, skeleton
 from meshwright.hf.adapter import Adapter
@@ -24,12 +26,11 @@ from meshwright.hf.model import STATE, SplitPretrainedModel, context_length
 from meshwright.hf.repository import HUB_OPTIONS, Repository
 from meshwright.planning.options import Options
 from meshwright.progress import Progress
-from meshwright.runtime import filling, job
+from meshwright.runtime import filling
 from meshwright.runtime.local_batch import shard_of
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.parallelize import first_ranks, parse_options, planner_for, search_once, split
 from meshwright.runtime.sources import Source
-from meshwright.runtime.world import World
 from meshwright.sharding.mesh import Mesh
 
 _EXAMPLE_TOKENS = 4
@@ -61,7 +62,7 @@ def from_pretrained(
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     repository = Repository(os.path.expanduser(name_or_folder), hub, trust_remote_code)
     options |= {"batch": batch, "seq": seq, "adapter": adapter, "model_class": model_class, "shown": progress}
-    return load(job.current(), repository, mesh, dtype, **options)
+    return load(current_job(), repository, mesh, dtype, **options)
 
 
 def load(

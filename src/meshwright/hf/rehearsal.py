@@ -11,6 +11,7 @@ import msgspec
 import torch
 
 from meshwright.checking.threads import run_ranks
+from meshwright.distributed.world import World
 from meshwright.hf import pretrained, skeleton
 from meshwright.hf.repository import Repository
 from meshwright.kernels.programs import RankProgram
@@ -18,7 +19,6 @@ from meshwright.kernels.rehearsal import rehearsing
 from meshwright.planning.cost import ACCELERATOR
 from meshwright.progress import Progress
 from meshwright.runtime.sources import Selection, Source
-from meshwright.runtime.world import World
 from meshwright.sharding.mesh import Mesh
 
 _PROMPT_TOKENS, _NEW_TOKENS = 8, 3

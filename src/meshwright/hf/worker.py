@@ -11,18 +11,18 @@ from typing import Any
 import torch
 import transformers
 
+from meshwright.distributed.init import current_job
 from meshwright.errors import LoadError, MeshwrightError
 from meshwright.hf.model import check_length, context_length
 from meshwright.hf.pretrained import load
 from meshwright.hf.repository import Repository
 from meshwright.hf.request import Request
 from meshwright.hf.streaming import TextStream
-from meshwright.runtime import job
 from meshwright.sharding.mesh import Mesh
 
 
 def generate(request: Request) -> None:
-    world = job.current()
+    world = current_job()
     if world.rank != 0:
         transformers.logging.disable_progress_bar()
     repository = Repository(request.model, request.hub_options(), request.trust_remote_code)

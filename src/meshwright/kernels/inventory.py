@@ -9,14 +9,14 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import torch
 
+from meshwright.backends.inductor.flow import unnested
+from meshwright.backends.inductor.partition import VIEWS
 from meshwright.devices.ascend.formats import soc_family
 from meshwright.errors import CaptureError
 from meshwright.kernels.ascend import operators, products
 from meshwright.kernels.ascend.emitter import NoKernel
 from meshwright.kernels.descriptor import Kernel, Slot, Tensor
-from meshwright.kernels.flow import unnested
 from meshwright.kernels.programs import RankProgram
-from meshwright.kernels.stretches import VIEWS
 from meshwright.kernels.targets import Target
 from meshwright.planning.nz import kept_as_nz
 from meshwright.sharding.op import Complex, Constant, Items, Op, Value, resolve

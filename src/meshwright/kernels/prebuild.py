@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import torch
 
+from meshwright.backends.inductor import compiler
+from meshwright.backends.inductor.flow import may_learn
+from meshwright.backends.inductor.partition import Form, form_of, stretches
+from meshwright.backends.inductor.program import reason_of
 from meshwright.errors import DeviceError
-from meshwright.kernels import inductor
-from meshwright.kernels.compiled import reason_of
-from meshwright.kernels.flow import may_learn
 from meshwright.kernels.outcome import Outcome
 from meshwright.kernels.programs import RankProgram
-from meshwright.kernels.stretches import Form, form_of, stretches
 from meshwright.sharding.sizes import evaluate
 
 USUAL_SIZE = 32
@@ -46,7 +46,7 @@ def prebuild(
     programs: Iterable[RankProgram], devices: list[torch.device], report: Callable[[Outcome], None]
 ) -> list[Outcome]:
     outcomes = []
-    served: dict[object, list[inductor.Domain | None]] = defaultdict(list)
+    served: dict[object, list[compiler.Domain | None]] = defaultdict(list)
     for program in programs:
         for work in _work_of(program, devices[program.rank % len(devices)]):
             digest = work.form.digest()
@@ -55,7 +55,7 @@ def prebuild(
                 continue
             name, what = f"stretch_{digest[:12]}", f"{len(work.form.graph.ops)} operators{work.where}"
             try:
-                compiled = inductor.obtain(work.form, work.values, work.learns, work.device)
+                compiled = compiler.obtain(work.form, work.values, work.learns, work.device)
             except Exception as error:
                 domains.append(None)
                 outcomes.append(Outcome(name, "failed", f"{what}: {reason_of(error)}"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from meshwright.kernels.flow import without_marks
+from meshwright.backends.inductor.flow import without_marks
 from meshwright.lowering.localize import localize
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.lowering.stages import lower_stages

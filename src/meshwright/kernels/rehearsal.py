@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from meshwright.kernels.compiled import substituting
-from meshwright.kernels.flow import without_marks
+from meshwright.backends.inductor.flow import without_marks
+from meshwright.backends.inductor.program import substituting
 from meshwright.kernels.prebuild import USUAL_SIZE
 from meshwright.kernels.programs import RankProgram
 from meshwright.lowering.rank_graph import RankGraph

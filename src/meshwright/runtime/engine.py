@@ -12,18 +12,17 @@ from typing import Any
 
 import torch
 
+from meshwright.backends.observers import is_observed
+from meshwright.backends.registry import backend_for
 from meshwright.capture.call import Arguments, State
 from meshwright.capture.graph import bytes_of
+from meshwright.distributed.world import World
 from meshwright.errors import RankError, ShardingError
-from meshwright.kernels.native.library import library
-from meshwright.kernels.native.runs import suits
-from meshwright.kernels.native.tape import is_observed
 from meshwright.planning.placed import Placed, with_whole_draws
 from meshwright.planning.planner import Planner
-from meshwright.runtime.programs import Workshop
+from meshwright.runtime.programs import ProgramBuilder
 from meshwright.runtime.variant import Variant
 from meshwright.runtime.watch import Watch, named_weights
-from meshwright.runtime.world import World
 from meshwright.sharding.layout import Layout, is_absent, is_whole, local_shape
 from meshwright.sharding.sizes import evaluate
 
@@ -73,7 +72,7 @@ class Engine:
             sizes = call.sizes_for(variant.graph)
             assert sizes is not None, "a graph must serve the call that it was captured from"
         if self._is_observed_somewhere or is_observed():
-            variant = variant.without_tapes()
+            variant = variant.transparent
         self.latest = variant
         return variant, sizes
 
@@ -143,13 +142,11 @@ class Engine:
                 self.world.share(lambda: self.planner.follow(self.searched, call, part).encode())
             )
         world, weights = self.world, functools.partial(named_weights, self.planner.module)
-        tapes = not self.compiles and suits(placed.graph)
-        # On all ranks or on none, since a tape rounds otherwise than torch.
-        tapes = tapes and [0] not in world.numbers(world.device.type == "cpu" and library() is not None)
-        workshop = Workshop(
-            self.mesh, world.rank, world.device, self.groups, weights, self.seeds, self.compiles, tapes
+        backend = backend_for(world.device, self.compiles).suited_to(placed.graph, world)
+        builder = ProgramBuilder(
+            self.mesh, world.rank, world.device, self.groups, weights, backend, seeds=self.seeds
         )
-        return Variant(placed if self.seeds else with_whole_draws(placed), world, workshop)
+        return Variant(placed if self.seeds else with_whole_draws(placed), world, builder)
 
     def _check_changes(self) -> None:
         self.watch.check_original()

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from meshwright.distributed.world import WAIT_SECONDS
 from meshwright.errors import LoadError, MeshwrightError
 from meshwright.runtime.module import SplitModule, engine_of, giving_shards
 from meshwright.runtime.shards import gathered
-from meshwright.runtime.world import WAIT_SECONDS
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 

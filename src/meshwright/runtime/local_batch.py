@@ -18,9 +18,9 @@ from torch.utils._pytree import tree_map_only
 
 from meshwright.capture.call import batched
 from meshwright.capture.tree import Builder, Flattener
+from meshwright.distributed.world import World
 from meshwright.errors import RankError
 from meshwright.lowering.gradients import DifferentiableGroup
-from meshwright.runtime.world import World
 from meshwright.sharding.mesh import Mesh
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]

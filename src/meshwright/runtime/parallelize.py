@@ -14,6 +14,8 @@ from meshwright.capture.call import Arguments, State
 from meshwright.capture.trace import module_kinds, require_shapes
 from meshwright.devices.ascend.formats import weights_are_nz
 from meshwright.devices.profiles import HCCL_GROUP_BYTES, Profile
+from meshwright.distributed.init import current_job
+from meshwright.distributed.world import World
 from meshwright.errors import LoadError, PlanError, ShardingError
 from meshwright.lowering.localize import localize
 from meshwright.planning.cost import ACCELERATOR, CPU_CORE
@@ -22,7 +24,7 @@ from meshwright.planning.options import Options
 from meshwright.planning.placed import Placed
 from meshwright.planning.plan import Plan, as_module
 from meshwright.planning.planner import Planner
-from meshwright.runtime import filling, job, pitfalls, staging
+from meshwright.runtime import filling, pitfalls, staging
 from meshwright.runtime.copying import copy_sharing
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.exporting import SavesPretrained
@@ -32,7 +34,6 @@ from meshwright.runtime.original import Original
 from meshwright.runtime.shards import selection
 from meshwright.runtime.sources import Computed, Source
 from meshwright.runtime.watch import named_weights
-from meshwright.runtime.world import World
 from meshwright.sharding.layout import is_whole
 from meshwright.sharding.mesh import Mesh
 
@@ -56,7 +57,7 @@ def parallelize(
     free its memory. A model on `meta` gets its values from `weights`, and what those lack from `init`.
     """
     plan = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
-    module = parallelize_in(job.current(), model, args, kwargs or {}, mesh, plan, options, weights, init)
+    module = parallelize_in(current_job(), model, args, kwargs or {}, mesh, plan, options, weights, init)
     engine_of(module).compiles = compile
     return module
 

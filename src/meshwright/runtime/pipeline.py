@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.distributed.process_group import Alone
 from meshwright.lowering.buckets import BUCKET_BYTES
 from meshwright.lowering.group import Group, Parcel, part
 from meshwright.lowering.randomness import SEED, mixed
@@ -17,31 +18,28 @@ from meshwright.lowering.stages import Link, lower_stages
 from meshwright.planning.microbatches import WHOLE_BATCH, Division, dealt_rows
 from meshwright.planning.placed import Placed
 from meshwright.planning.stages import pipeline_axis
-from meshwright.runtime.backend_group import Alone
-from meshwright.runtime.programs import Workshop
+from meshwright.runtime.programs import ProgramBuilder
 from meshwright.runtime.schedule import Action, rounds
 from meshwright.sharding.op import Value, from_name
 from meshwright.sharding.sizes import Sizes, evaluate
 
 
 class Pipeline:
-    def __init__(self, placed: Placed, division: Division, workshop: Workshop) -> None:
-        axis, self.placed, self.division, self.workshop = pipeline_axis(placed), placed, division, workshop
-        self.group: Group = Alone() if axis is None else workshop.groups[axis]
-        self.stages = stages = lower_stages(
-            placed, division, axis, workshop.mesh, workshop.rank, workshop.seeds
-        )
-        self.weights = workshop.weights()
-        self.prelude = workshop.build(stages.prelude, placed.graph, self.weights)
+    def __init__(self, placed: Placed, division: Division, builder: ProgramBuilder) -> None:
+        axis, self.placed, self.division, self.builder = pipeline_axis(placed), placed, division, builder
+        self.group: Group = Alone() if axis is None else builder.groups[axis]
+        self.stages = stages = lower_stages(placed, division, axis, builder.mesh, builder.rank, builder.seeds)
+        self.weights = builder.weights()
+        self.prelude = builder.build(stages.prelude, placed.graph, self.weights)
         held = {name: each for name, each in self.weights.items() if name in placed.graph.weightlike}
         for name in (*stages.unsummed, *(each.value.name for each in stages.shared)):
             del held[name]
         self.programs = {
-            stage: workshop.build(graph, placed.graph, held, [WHOLE_BATCH], literals=False)
+            stage: builder.build(graph, placed.graph, held, [WHOLE_BATCH], literals=False)
             for stage, graph in stages.own.items()
         }
         self.source = "\n".join(each.source for each in (self.prelude, *self.programs.values()))
-        self.dealt_rows = functools.cache(functools.partial(dealt_rows, division, placed, workshop.mesh))
+        self.dealt_rows = functools.cache(functools.partial(dealt_rows, division, placed, builder.mesh))
         self._has_met = False
 
     def run(self, inputs: list[Tensor], sizes: Sizes, loss_scale: float) -> Tensor:
@@ -50,7 +48,7 @@ class Pipeline:
         if not self._has_met:
             # NCCL needs every rank of a group in its first call, and an exchange has only some. It cannot be
             # in `__init__`, which runs under a cached property's lock that simulated ranks would share.
-            group.all_reduce(torch.zeros(1, device=self.workshop.device))
+            group.all_reduce(torch.zeros(1, device=self.builder.device))
             self._has_met = True
         with torch.no_grad():
             outputs: Any = stages.prelude.outputs
@@ -81,7 +79,7 @@ class Pipeline:
         for (axes, _, _), names in buckets.items():
             sums = [_taken_gradient(copies[name]) for name in names]
             for axis in axes:
-                sums = self.workshop.groups[axis].start_sums(sums)()
+                sums = self.builder.groups[axis].start_sums(sums)()
             torch.autograd.backward([self.weights[name] for name in names], sums)
 
 
@@ -93,7 +91,7 @@ def _taken_gradient(tensor: Tensor) -> Tensor:
 class _Step:
     def __init__(self, pipeline: Pipeline, given: Mapping[str, Tensor], sizes: Sizes, scale: float) -> None:
         self._pipeline, self._stages, self._group = pipeline, pipeline.stages, pipeline.group
-        self._given, self._scale, self._device = given, scale, pipeline.workshop.device
+        self._given, self._scale, self._device = given, scale, pipeline.builder.device
         batch = pipeline.placed.graph.batch
         self._total = rows = sizes[batch.number] if batch else 1
         self._rows = pipeline.dealt_rows(rows)

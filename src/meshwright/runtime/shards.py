@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from meshwright.distributed.world import WAIT_SECONDS
 from meshwright.errors import ShardingError
 from meshwright.lowering.localize import deal_of
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.module import engine_of, giving_shards
 from meshwright.runtime.sources import Selection
-from meshwright.runtime.world import WAIT_SECONDS
 from meshwright.sharding.layout import REPLICATED, Layout, held_units, is_absent, is_whole, local_shape
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.route import route

@@ -14,6 +14,7 @@ import torch
 from meshwright.capture.call import Arguments
 from meshwright.capture.refusals import check_written
 from meshwright.capture.tree import LAYOUTS, Builder, Flattener
+from meshwright.distributed.world import World
 from meshwright.errors import ShardingError
 from meshwright.lowering.codegen import Program
 from meshwright.lowering.localize import localize
@@ -22,8 +23,7 @@ from meshwright.planning.microbatches import divide, one_at_a_time
 from meshwright.planning.placed import Placed
 from meshwright.planning.stages import pipeline_axis, refuse_batch_norm
 from meshwright.runtime.pipeline import Pipeline
-from meshwright.runtime.programs import Workshop
-from meshwright.runtime.world import World
+from meshwright.runtime.programs import ProgramBuilder
 from meshwright.sharding.layout import Layout, splits
 from meshwright.sharding.op import Value
 
@@ -31,9 +31,9 @@ Layouts = tuple[Layout | None, ...]
 
 
 class Variant:
-    def __init__(self, placed: Placed, world: World, workshop: Workshop) -> None:
+    def __init__(self, placed: Placed, world: World, builder: ProgramBuilder) -> None:
         self.graph = graph = placed.graph
-        self.placed, self._world, self._workshop = placed, world, workshop
+        self.placed, self._world, self._builder = placed, world, builder
         self.source = ""
         """Of the latest program that ran."""
         self.output_layouts = tuple(placed.output_layouts())
@@ -54,14 +54,14 @@ class Variant:
         self.source = program.source
         with self._running(call) as inputs:
             outputs = program.run(inputs, self._with_seed(sizes))
-        builder = Builder(adjust(outputs) if adjust else outputs, call.objects, self._workshop.device)
+        tree = Builder(adjust(outputs) if adjust else outputs, call.objects, self._builder.device)
         for index, contents in self.graph.updates:
-            builder.refill(call.objects[index], contents)
+            tree.refill(call.objects[index], contents)
         if self._state_layouts is None:
-            self._state_layouts = self._find_state_layouts(call, builder.leaves)
+            self._state_layouts = self._find_state_layouts(call, tree.leaves)
         for index, found in self._state_layouts.items():
             setattr(call.objects[index], LAYOUTS, found)
-        return builder.build(self.graph.result)
+        return tree.build(self.graph.result)
 
     def step(self, call: Arguments, sizes: Mapping[int, int], loss_scale: float) -> torch.Tensor:
         """The forward and the backward pass. Returns the loss, and computes no other output."""
@@ -75,12 +75,13 @@ class Variant:
                 loss.backward(torch.full_like(loss, loss_scale))
         return loss.detach()
 
-    def without_tapes(self) -> Variant:
-        return self._twin if self._workshop.tapes else self
-
     @functools.cached_property
-    def _twin(self) -> Variant:
-        return Variant(self.placed, self._world, dataclasses.replace(self._workshop, tapes=False))
+    def transparent(self) -> Variant:
+        """The same, with all of its work going through torch's dispatcher."""
+        backend = self._builder.backend.transparent()
+        if backend == self._builder.backend:
+            return self
+        return Variant(self.placed, self._world, dataclasses.replace(self._builder, backend=backend))
 
     @functools.cached_property
     def _program(self) -> Program:
@@ -104,21 +105,21 @@ class Variant:
         if pipeline_axis(self.placed) is not None:
             refuse_batch_norm(self.graph)
         placed = self.placed.only_loss()
-        division = divide(placed, self._workshop.mesh)
+        division = divide(placed, self._builder.mesh)
         if division and division.obstacle:
             warnings.warn(one_at_a_time(division.obstacle), stacklevel=1)
         if division and division.body:
-            return Pipeline(placed, division, self._workshop)
+            return Pipeline(placed, division, self._builder)
         return self._build(placed, None)
 
     def _build(self, placed: Placed, layouts: Layouts | None) -> Program:
-        workshop = self._workshop
-        own = localize(placed, workshop.mesh, workshop.rank, layouts, workshop.seeds)
-        return workshop.build(own, placed.graph, workshop.weights())
+        builder = self._builder
+        own = localize(placed, builder.mesh, builder.rank, layouts, builder.seeds)
+        return builder.build(own, placed.graph, builder.weights())
 
     def _with_seed(self, sizes: Mapping[int, int]) -> Mapping[int, int]:
         """Random numbers follow rank 0's generator."""
-        if self._workshop.seeds:
+        if self._builder.seeds:
             own = int(torch.randint(1 << 62, (), device="cpu")) if self._is_random else 0
             return {**sizes, SEED.number: self._world.numbers(own)[0][0] if self._is_random else 0}
         if self._is_random:
@@ -127,7 +128,7 @@ class Variant:
 
     @contextlib.contextmanager
     def _running(self, call: Arguments) -> Iterator[list[torch.Tensor]]:
-        device = self._workshop.device
+        device = self._builder.device
         if self._written and not call.holders:
             check_written(
                 {v.name: each for v, each in zip(self.graph.inputs, call.tensors)}, self.graph.written

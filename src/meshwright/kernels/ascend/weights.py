@@ -7,7 +7,7 @@ from collections.abc import MutableMapping
 
 import torch
 
-from meshwright.kernels.flow import unnested
+from meshwright.backends.inductor.flow import unnested
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.planning.nz import kept_as_nz
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from meshwright.distributed.world import WAIT_SECONDS
 from meshwright.errors import LoadError
 from meshwright.runtime.checkpoints import index, plain, random_state
 from meshwright.runtime.checkpoints.saving import names_in
@@ -20,7 +21,6 @@ from meshwright.runtime.safetensors_file import Stored, read_header
 from meshwright.runtime.shards import selection
 from meshwright.runtime.sources import Runs, Selection, Source
 from meshwright.runtime.watch import named_weights
-from meshwright.runtime.world import WAIT_SECONDS
 from meshwright.sharding.layout import is_whole
 from meshwright.sharding.op import from_name
 

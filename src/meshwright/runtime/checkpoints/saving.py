@@ -15,13 +15,13 @@ import safetensors
 import safetensors.torch
 import torch
 
+from meshwright.distributed.world import WAIT_SECONDS
 from meshwright.errors import LoadError
 from meshwright.runtime.checkpoints import index, plain, random_state
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.shards import is_first_holder, selection
 from meshwright.runtime.watch import named_weights
-from meshwright.runtime.world import WAIT_SECONDS
 from meshwright.sharding.op import name_of
 
 _VISIBLE_SECONDS = 5.0

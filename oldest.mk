@@ -1,0 +1,1 @@
+# Proves the floors of the dependencies.

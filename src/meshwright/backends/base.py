@@ -1,0 +1,56 @@
+"""What a backend is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import torch
+
+from meshwright.capture.graph import Graph
+from meshwright.distributed.world import World
+from meshwright.lowering.codegen import Program, generate
+from meshwright.lowering.group import Group
+from meshwright.lowering.rank_graph import RankGraph
+
+Generate: TypeAlias = Callable[
+    [RankGraph, Sequence[int], Mapping[str, torch.Tensor], Sequence[Group], torch.device], Program
+]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a pass may know besides the rank's graph."""
+
+    whole: Graph
+    """The graph of which the rank has a part."""
+    weights: Mapping[str, torch.Tensor]
+    groups: Sequence[Group]
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Pass:
+    rewrite: Callable[[RankGraph, Context], RankGraph]
+    suits: Callable[[Graph], bool] | None = None
+    """Asked on every rank. The pass runs on all or on none, so that replicas round alike."""
+    is_opaque: bool = False
+    """Its kernels bypass torch's dispatcher, so it is left out while a tracer or `vmap` watches."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    passes: tuple[Pass, ...]
+    generate: Generate = generate
+
+    def suited_to(self, graph: Graph, world: World) -> Backend:
+        """With the passes that suit `graph` on every rank. Every rank must call this."""
+        if not any(each.suits for each in self.passes):
+            return self
+        votes = world.numbers(*(each.suits is None or each.suits(graph) for each in self.passes))
+        return replace(self, passes=tuple(each for each, own in zip(self.passes, zip(*votes)) if all(own)))
+
+    def transparent(self) -> Backend:
+        """With the passes whose work goes through torch's dispatcher."""
+        return replace(self, passes=tuple(each for each in self.passes if not each.is_opaque))

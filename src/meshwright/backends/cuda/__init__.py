@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, and others that torch calls `cuda`."""

@@ -1,0 +1,1 @@
+"""`compile=True`: Inductor compiles the parts of a program between its collectives."""

@@ -1,0 +1,11 @@
+"""The backend of `compile=True`."""
+
+from dataclasses import replace
+
+from meshwright.backends.base import Backend
+from meshwright.backends.inductor.program import compile_program
+
+
+def compiling(backend: Backend) -> Backend:
+    """Inductor fuses for itself, and code that was built ahead is that of the plan's own operators."""
+    return replace(backend, passes=(), generate=compile_program)

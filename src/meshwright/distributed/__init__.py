@@ -1,0 +1,1 @@
+"""The job that a process belongs to: its ranks, their process groups and their collectives."""

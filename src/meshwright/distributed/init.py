@@ -1,0 +1,268 @@
+"""Joining the job that this process belongs to."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import importlib
+import ipaddress
+import os
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, TCPStore
+
+from meshwright import devices
+from meshwright.devices import host
+from meshwright.distributed import shm
+from meshwright.distributed.barrier import roll_call
+from meshwright.distributed.process_group import Alone, BackendGroup
+from meshwright.distributed.shm_group import SharedGroup
+from meshwright.distributed.world import World, exchange
+from meshwright.errors import DeviceError, LaunchError
+from meshwright.lowering.group import Group
+from meshwright.sharding.mesh import Mesh
+
+_SPINS = 20_000
+"""Tries, of about 0.2 µs each, before a waiting rank sleeps. Waking takes longer than most waits."""
+
+_job: Job | None = None
+
+
+def init() -> Mesh:
+    """Join the job (Meshwright's launcher, torchrun or Ray), or be a job of one. Returns all its ranks."""
+    return Mesh(ranks=current_job().size)
+
+
+def rank() -> int:
+    return current_job().rank
+
+
+def world_size() -> int:
+    return current_job().size
+
+
+def device() -> torch.device:
+    return current_job().device
+
+
+def current_job() -> Job:
+    global _job
+    if _job is None or not dist.is_initialized():
+        _job = Job()
+    return _job
+
+
+class Job(World):
+    def __init__(self) -> None:
+        self._found = _own_device()
+        vendor = devices.vendor(self._found.kind)
+        self.device = _select(self._found, vendor)
+        vendor.in_worker()
+        if self._found.kind == "ascend":
+            self.chip = f"Ascend{self._found.name.removeprefix('Ascend').strip()}"
+        if not dist.is_initialized():
+            _start_process_group(vendor.collectives)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._groups: dict[tuple[int, ...], Group | None] = {}
+        everyone = tuple(range(self.size))
+        self.control = Alone()
+        if self.size > 1:
+            on_cpu = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+            self.control = BackendGroup(on_cpu, everyone)
+        self._hosts = self.exchange(_host_id().encode())
+        masks = zip(self._hosts, self.exchange(" ".join(map(str, host.allowed_cpus())).encode()))
+        neighbours = [mask.split() for where, mask in masks if where == self._hosts[self.rank]]
+        cores = len({cpu for mask in neighbours for cpu in mask})
+        self._has_own_core = len(neighbours) <= min(cores, host.cpu_quota() or cores)
+        self.control = self._through_shared_memory(self.control, everyone)
+        places = self.exchange(
+            self._hosts[self.rank] + f"{self._found.kind}:{self._found.physical_id}".encode()
+        )
+        self._places = self._hosts if self.device.type == "cpu" else places
+        # NCCL and its kin refuse two ranks on one device; gloo takes their tensors through the host.
+        self._backend = vendor.collectives if len(set(self._places)) == self.size else "gloo"
+        if self.device.type == "cpu":
+            self._groups[everyone] = self.control
+
+    def groups(self, mesh: Mesh) -> list[Group]:
+        for axis in range(mesh.ndim):
+            for ranks in sorted({mesh.group(each, axis) for each in mesh.ranks}):
+                if ranks not in self._groups:
+                    self._groups[ranks] = self._new_group(ranks)
+        return [self._groups[mesh.group(self.rank, axis)] or Alone() for axis in range(mesh.ndim)]
+
+    def free_bytes(self) -> list[int] | None:
+        if self.device.type == "cpu":
+            free = devices.host_memory_available()
+        else:
+            query = getattr(torch.get_device_module(self.device), "mem_get_info", None)
+            free = query(self.device)[0] if query else self._found.memory_bytes or -1
+        shares = [each for (each,) in self.numbers(free // self._places.count(self._places[self.rank]))]
+        return shares if min(shares) >= 0 else None
+
+    def attend(self, call: str, seconds: float) -> None:
+        if self.size > 1:
+            roll_call(dist.distributed_c10d._get_default_store(), self.rank, self.size, call, seconds)
+
+    def supports_bfloat16(self) -> bool:
+        return all(each for (each,) in self.numbers(devices.supports_bfloat16(self._found)))
+
+    def _new_group(self, ranks: tuple[int, ...]) -> Group | None:
+        if len(ranks) == 1:
+            return None
+        reuses_default = len(ranks) == self.size and dist.get_backend() == self._backend
+        process_group = (
+            dist.group.WORLD if reuses_default else dist.new_group(sorted(ranks), backend=self._backend)
+        )
+        if self.rank not in ranks:
+            return None
+        dtypes = None if self._backend == "gloo" else devices.collective_dtypes(self._found)
+        group = BackendGroup(process_group, ranks, dtypes)
+        return self._through_shared_memory(group, ranks) if self.device.type == "cpu" else group
+
+    def _through_shared_memory(self, group: Group, ranks: Sequence[int]) -> Group:
+        """A faster twin of `group`, if its ranks can share memory."""
+        if len(ranks) == 1 or len({self._hosts[each] for each in ranks}) > 1:
+            return group
+        with contextlib.ExitStack() as stack:
+            offer = ""
+            if (
+                group.index == 0
+                and sys.platform == "linux"
+                and os.environ.get("MESHWRIGHT_SHARED_MEMORY") != "0"
+            ):
+                try:
+                    offer = f"/proc/{os.getpid()}/fd/{stack.enter_context(shm.create(len(ranks))).fileno()}"
+                except DeviceError as error:
+                    offer = f"!{error}" if self.device.type == "cpu" else ""
+                except OSError:  # there is no folder for shared memory
+                    pass
+            offer = exchange(group, offer.encode())[0].decode()
+            if offer.startswith("!"):
+                raise DeviceError(offer[1:])
+            pids = [int(pid) for pid in exchange(group, b"%d" % os.getpid())]
+            shared = None
+            with contextlib.suppress(OSError):
+                shared = shm.Segment(offer, group.index, ranks, pids, _SPINS if self._has_own_core else 0)
+            if all(exchange(group, b"ok" if shared else b"")) and shared:
+                return SharedGroup(shared, group)
+        return group
+
+
+def _host_id() -> str:
+    """Equal for ranks that see each other's processes: the same running kernel and process namespace."""
+    parts = [os.environ.get("MESHWRIGHT_HOST_ID", ""), socket.gethostname()]
+    with contextlib.suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
+    return " ".join(parts)
+
+
+def _own_device() -> devices.Device:
+    """The one that the launcher named, or else the accelerator at this worker's place on its host."""
+    kind, _, index = os.environ.get("MESHWRIGHT_DEVICE", "").partition(":")
+    visible = devices.visible_devices()
+    kind = kind or next((each.kind for each in visible if each.kind != "cpu"), "cpu")
+    candidates = [each for each in visible if each.kind == kind]
+    position = (
+        0 if kind == "cpu" else _number(index, "MESHWRIGHT_DEVICE") if index else _variable("LOCAL_RANK", 0)
+    )
+    if position >= len(candidates):
+        raise DeviceError(
+            f"This worker needs {kind} device {position}, but {len(candidates)} are visible. Start fewer "
+            "workers, or see what is hidden with `meshwright devices`."
+        )
+    return candidates[position]
+
+
+def _select(found: devices.Device, vendor: devices.Vendor) -> torch.device:
+    if found.kind == "cpu":
+        return torch.device("cpu")
+    try:
+        if vendor.torch_module:
+            importlib.import_module(vendor.torch_module)
+        module = torch.get_device_module(vendor.torch_type)
+        if not module.is_available():
+            raise RuntimeError(f"this build of torch has no working {vendor.torch_type} support")
+        module.set_device(found.index)
+    except (ImportError, RuntimeError) as error:
+        raise DeviceError(
+            f"torch cannot use the {found.name}: {error}. Install "
+            f"{vendor.torch_module or 'a torch build for it'}, or run on the CPU with --device cpu (or "
+            "MESHWRIGHT_DEVICE=cpu)."
+        ) from None
+    return torch.device(str(vendor.torch_type), found.index)
+
+
+def _start_process_group(backend: str | None) -> None:
+    own, size = _variable("RANK", 0), _variable("WORLD_SIZE", 1)
+    address = os.environ.get("MASTER_ADDR", "")
+    if size > 1 and not (address and {"RANK", "MASTER_PORT"} <= os.environ.keys()):
+        raise LaunchError(
+            "WORLD_SIZE is set without RANK, MASTER_ADDR and MASTER_PORT. Use `meshwright launch`."
+        )
+    if size in (1, _variable("LOCAL_WORLD_SIZE", 0)) or _is_loopback(address):
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+    store: Any = None
+    if size == 1:
+        store = HashStore()
+    elif _is_loopback(address) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        # Left to itself, the store would listen on every interface.
+        port = _variable("MASTER_PORT", 0)
+        listener = _listen(address, port) if own == 0 else None
+        if listener is None:
+            _await_listener(address, port)
+        store = TCPStore(address, port, size, own == 0, wait_for_workers=False, master_listen_fd=listener)
+    dist.init_process_group(backend, store=store, rank=own, world_size=size)
+    atexit.register(_leave, size)
+
+
+def _leave(size: int) -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if size > 1:
+        # A thread of gloo's may still have the last collective's tensors to free. That takes the GIL, and
+        # asking for it once Python is shutting down aborts the process. Nothing can wait for that thread.
+        time.sleep(0.05)
+
+
+def _listen(address: str, port: int) -> int:
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return socket.create_server((address, port), family=family).detach()
+    except OSError as error:
+        raise LaunchError(
+            f"Rank 0 cannot listen on {address}:{port}: {error}. Set another MASTER_PORT."
+        ) from None
+
+
+def _await_listener(address: str, port: int) -> None:
+    """A rank that found no store yet would sleep for half a second or more before it tried again."""
+    for _ in range(500):
+        with contextlib.suppress(OSError), socket.create_connection((address, port)):
+            return
+        time.sleep(0.01)
+
+
+def _is_loopback(address: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(address).is_loopback
+    return address == "localhost"
+
+
+def _variable(name: str, default: int) -> int:
+    return _number(os.environ[name], name) if name in os.environ else default
+
+
+def _number(text: str, name: str) -> int:
+    if not text.isdecimal():
+        raise LaunchError(f"{name} holds {text!r} where a number belongs. Correct it, or unset it.")
+    return int(text)

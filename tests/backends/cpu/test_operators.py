@@ -1,0 +1,223 @@
+"""Each operator of a tape against torch's, over random shapes, strides and special values."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from meshwright.backends.cpu.operators import OPERATORS
+from meshwright.backends.cpu.tape import Player
+from meshwright.lowering.codegen import generate
+from meshwright.lowering.rank_graph import RankGraph
+from meshwright.sharding.op import DEVICE, Constant, Items, Op, Value, name_of
+
+SPECIAL = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-30, -88.0, 200.0])
+
+
+class Draws(random.Random):
+    def __init__(self, seed, dtype):
+        super().__init__(seed)
+        self.dtype = dtype
+        torch.manual_seed(seed)
+
+    def shape(self, ndim=None):
+        ndim = ndim or self.randint(1, 4)
+        return [*(self.randint(1, 3) for _ in range(ndim - 1)), self.size()]
+
+    def size(self):
+        return self.choice([1, 2, 7, 16, 33, 100, 300])
+
+    def tensor(self, *shape, special=False):
+        """Dense, transposed, or with gaps."""
+        shape, kind = shape or self.shape(), self.choice(["dense", "dense", "transposed", "gaps"])
+        values = torch.randn(shape)
+        if special:
+            values = torch.where(torch.rand(shape) < 0.1, SPECIAL[torch.randint(len(SPECIAL), shape)], values)
+        values = values.to(self.dtype)
+        if kind == "transposed" and len(shape) > 1:
+            return values.mT.contiguous().mT
+        return values.repeat_interleave(2, -1)[..., 1::2] if kind == "gaps" else values
+
+    def broadcast(self, shape):
+        return [self.choice([1, size, size]) for size in shape[self.randrange(len(shape)) :]]
+
+
+def unary(draw):
+    return {"self": draw.tensor(special=True)}
+
+
+def binary(draw):
+    shape = draw.shape()
+    tensors = [draw.tensor(*each, special=True) for each in draw.sample([shape, draw.broadcast(shape)], 2)]
+    return {"self": tensors[0], "other": draw.choice([tensors[1], tensors[1], 3, 0.7071])}
+
+
+def along_a_dim(make):
+    def case(draw):
+        x = draw.tensor()
+        dim = draw.randrange(-x.ndim, x.ndim)
+        return make(draw, x, dim, x.shape[dim], draw.randrange(x.shape[dim]))
+
+    return case
+
+
+def norm(draw, *parts):
+    x = draw.tensor() + draw.choice([0, 3])
+    given = {name: draw.choice([None, draw.tensor(x.shape[-1])]) for name in parts}
+    return {"input": x, "normalized_shape": x.shape[-1:], **given, "eps": 1e-3}
+
+
+def product(rows, matrix, bias=None, ndim=None):
+    def case(draw):
+        x, n = draw.tensor(*draw.shape(ndim)), draw.size()
+        shape = (n, x.shape[-1]) if matrix == "weight" else (x.shape[-1], n)
+        args = {rows: x, matrix: draw.tensor(*shape)}
+        return args | ({bias: draw.tensor(n)} if bias and (bias == "self" or draw.random() < 0.5) else {})
+
+    return case
+
+
+def attention(draw):
+    batch, heads, group, length, depth = *draw.shape(4)[:3], draw.size(), draw.size()
+    places = draw.choice([1, 3])
+    shape = [
+        *draw.broadcast([batch, heads * group]),
+        draw.choice([1, places]),
+        draw.choice([1, length, length]),
+    ]
+    masks = [
+        None,
+        torch.rand(shape) < 0.6,
+        draw.tensor(*shape).masked_fill(torch.rand(shape) < 0.4, -torch.inf),
+    ]
+    return {
+        "query": draw.tensor(batch, heads * group, places, depth),
+        "key": draw.tensor(batch, heads, length, depth),
+        "value": draw.tensor(batch, heads, length, draw.choice([depth, 5])),
+        "attn_mask": draw.choice(masks),
+        "scale": draw.choice([None, 0.1]),
+        "enable_gqa": True,
+    }
+
+
+CASES = {
+    **dict.fromkeys(["alias", "clone", "contiguous", "neg", "relu", "silu", "sigmoid", "tanh"], unary),
+    **dict.fromkeys(["add", "sub", "mul", "div"], binary),
+    "gelu": lambda d: {"self": d.tensor() * 4, "approximate": d.choice(["none", "tanh"])},
+    "pow": lambda d: {**unary(d), "exponent": d.choice([2, 3.0])},
+    "to": lambda d: {**unary(d), "dtype": d.choice([torch.float32, torch.bfloat16])},
+    "addcmul": lambda d: {"self": d.tensor(2, 9), "tensor1": d.tensor(3, 1, 9), "tensor2": d.tensor(2, 1)},
+    "reshape": lambda d: {"self": d.tensor(2, 3, 4), "shape": d.choice([[24], [4, 6], [1, 2, 1, 12]])},
+    "permute": lambda d: {"self": d.tensor(2, 3, 4), "dims": d.sample([0, -2, 2], 3)},
+    "expand": lambda d: {"self": d.tensor(*d.broadcast([2, 3, 4])), "size": [2, 2, 3, 4]},
+    "narrow": along_a_dim(lambda d, x, dim, n, i: {"self": x, "dim": dim, "start": i - n, "length": n - i}),
+    "slice": along_a_dim(
+        lambda d, x, dim, n, i: {
+            "self": x,
+            "dim": dim,
+            "start": i - n,
+            "end": 2**63 - 1,
+            "step": d.randint(1, 3),
+        }
+    ),
+    "split_with_sizes": lambda d: {
+        "self": d.tensor(2, 9, 3),
+        "split_sizes": d.sample([1, 3, 5], 3),
+        "dim": -2,
+    },
+    "cat": along_a_dim(lambda d, x, dim, n, i: {"tensors": [x, x.narrow(dim, i, n - i).float()], "dim": dim}),
+    "roll": along_a_dim(lambda d, x, dim, n, i: {"self": x, "shifts": [d.randint(-9, 9)], "dims": [dim]}),
+    "append": along_a_dim(lambda d, x, dim, n, i: {"old": x, "new": -x.narrow(dim, i, n - i), "dim": dim}),
+    "nothing": lambda d: {"shape": d.shape(), "dtype": d.dtype, "device": torch.device("cpu")},
+    "layer_norm": lambda d: norm(d, "weight", "bias"),
+    "rms_norm": lambda d: norm(d, "weight"),
+    "row_norm": lambda d: {"row": d.tensor(1, d.size()).float(), "eps": 1e-3},
+    "linear": product("input", "weight", "bias"),
+    "addmm": product("mat1", "mat2", "self", ndim=2),
+    "mm": product("self", "mat2", ndim=2),
+    "matmul": product("self", "other"),
+    "scaled_dot_product_attention": attention,
+}
+TARGETS = sorted(OPERATORS.keys() - {"group.all_reduce"})  # which needs processes
+
+
+def both_ways(target, given, dtype=None):
+    """What torch gives, in `dtype` if one is given, and a function that plays the operator."""
+    tensors = {}
+
+    def argument(each):
+        if isinstance(each, torch.Tensor):
+            value = Value(f"x{len(tensors)}", tuple(each.shape), name_of(each.dtype))
+            tensors[value] = each
+            return value
+        if isinstance(each, list | tuple):
+            return Items(tuple(map(argument, each)))
+        return {torch.dtype: Constant(name_of(each)), torch.device: DEVICE}.get(type(each), each)
+
+    args = {name: argument(each) for name, each in given.items() if each is not None}
+    count = len(given.get("split_sizes", [1]))
+
+    def run(results):
+        return RankGraph(tuple(tensors), [Op(target, args, results)], results)
+
+    untyped = run(tuple(Value(f"y{n}", (), "") for n in range(count)))
+    program = generate(untyped, (), {}, (), torch.device("cpu"))
+    expected = program.run(list(tensors.values()), {})
+    graph = run(tuple(Value(f"y{n}", tuple(e.shape), name_of(e.dtype)) for n, e in enumerate(expected)))
+    assert OPERATORS[target].accepts(graph.ops[0])
+    if dtype:
+        wide = [each.to(dtype) if each.is_floating_point() else each for each in tensors.values()]
+        expected = [exact.to(own.dtype) for exact, own in zip(program.run(wide, {}), expected)]
+    player = Player(graph, (), None, ())
+    return expected, lambda: player(pytest.fail, list(tensors.values()), ())
+
+
+@pytest.mark.usefixtures("each_processor")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=name_of)
+def test_every_operator(dtype):
+    for target in TARGETS:
+        rounds = OPERATORS[target].effect == "rounds"
+        # One rounding of the true result is what a tape may differ by.
+        tolerance = (
+            {"rtol": 2**-7 if dtype == torch.bfloat16 else 1e-5, "atol": 3e-5}
+            if rounds
+            else {"rtol": 0, "atol": 0}
+        )
+        for seed in range(16):
+            given = CASES[target.split(".")[1]](Draws(seed, dtype))
+            expected, play = both_ways(target, given, torch.float64 if rounds else None)
+            for actual in (play(), play()):
+                assert_close(
+                    actual, expected, equal_nan=True, **tolerance, msg=f"{target}, seed {seed}: {{}}".format
+                )
+
+
+@pytest.mark.usefixtures("each_processor")
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_threads_change_no_bit(is_transposed):
+    weight = torch.randn(333, 250).mT.contiguous().mT if is_transposed else torch.randn(333, 250)
+    cases = {
+        "aten.linear.default": {"input": torch.randn(2, 250), "weight": weight},
+        "aten.scaled_dot_product_attention.default": {
+            name: torch.randn(2, 3, n, 20) for name, n in (("query", 1), ("key", 400), ("value", 400))
+        },
+    }
+    for target, given in cases.items():
+        expected, play = both_ways(target, given)
+        alone, before = play(), torch.get_num_threads()
+        assert_close(alone, expected, atol=1e-4, rtol=1e-4)
+        torch.set_num_threads(3)
+        try:
+            assert_close(play(), alone, atol=0, rtol=0)
+        finally:
+            torch.set_num_threads(before)
+
+
+def test_attention_passes_on_a_score_that_is_not_a_number():
+    given = {name: torch.ones(1, 2, 1, 4) for name in ("query", "key", "value")}
+    given["key"][0, 0] = torch.nan
+    (actual,) = both_ways("aten.scaled_dot_product_attention.default", given)[1]()
+    assert actual[0, 0].isnan().all()
+    assert_close(actual[0, 1], F.scaled_dot_product_attention(*given.values())[0, 1])

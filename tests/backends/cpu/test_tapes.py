@@ -1,0 +1,169 @@
+"""Whole models on tapes, against the unsplit model."""
+
+import contextlib
+import os
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import meshwright as mw
+from meshwright.backends.cpu import library
+from meshwright.lowering import growing
+from tests.helpers import launch_on_cpu, on_ranks
+from tests.hf import tiny
+
+ATTENTION = "aten.scaled_dot_product_attention.default"
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 5))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mistral"])
+def test_every_step_of_decoding_is_played(tmp_path, played, model_type):
+    expected = tiny.greedy(tiny.save_tiny(tmp_path, model_type, num_hidden_layers=2))
+    ((actual, source),) = tiny.on_ranks(1, tmp_path, lambda model: (tiny.greedy(model), mw.program_of(model)))
+    assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    assert played.count(ATTENTION) >= 3 * 5 * 2  # prompts, steps after the first, layers
+    runs = source.split("def body(")
+    assert [run.count("attention(") for run in runs if "attention(" in run] == [2]
+
+
+def test_the_tensors_of_a_grown_cache_can_be_saved(tmp_path):
+    keys = growing.extended(torch.ones(1, 2, 3, 4), 1, 2).fill_(2)
+    torch.save(keys, tmp_path / "keys.pt")
+    assert_close(torch.load(tmp_path / "keys.pt", weights_only=True), keys)
+
+
+def test_real_ranks_sum_on_their_tapes(tmp_path):
+    tiny.save_tiny(tmp_path, "llama", num_hidden_layers=2, num_key_value_heads=2)
+    path = os.pathsep.join(sys.path)
+    job = launch_on_cpu(3, Path(__file__).with_name("worker.py"), tmp_path, PYTHONPATH=path)
+    assert job.stdout.count("passed") == 3, job.stderr
+
+
+def test_only_a_few_rows_are_played(played):
+    model, counts = mlp(), []
+
+    def work(split):
+        for rows in (2, 4, 5, 1):
+            played.clear()
+            x = torch.randn(rows, 8)
+            assert_close(split(x), model(x))
+            counts.append(played.count("aten.linear.default"))
+
+    on_ranks(1, model, (torch.ones(2, 8),), work)
+    assert counts == [2, 2, 0, 2]
+
+
+class SelfAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.out = nn.Parameter(torch.randn(8)), nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = (x * self.scale)[:, None]
+        return self.out(F.scaled_dot_product_attention(x, x, x).sum((1, 2)))
+
+
+def test_a_query_that_is_also_the_key_may_change_its_length():
+    model, inputs = SelfAttention(), [torch.randn(2, length, 8) for length in (7, 5, 3)]
+    (actual,) = on_ranks(1, model, (inputs[0],), lambda split: list(map(split, inputs)))
+    assert_close(actual, list(map(model, inputs)))
+
+
+def test_results_are_the_callers_own_and_weights_may_move(played):
+    model, x = mlp(), torch.randn(1, 8)
+
+    def work(split):
+        results = [split(x), split(-x)]
+        for change in (lambda w: w * 2, torch.t, lambda w: w.share_memory_().add_(1)):
+            split[0].weight.data = change(split[0].weight.data)
+            results.append(split(x))
+        return results
+
+    assert_close(on_ranks(1, model, (x,), work)[0], work(mlp()))
+    assert played.count("aten.linear.default") == 2 * 5
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_tracers_and_transforms_see_every_operator():
+    x, y = torch.randn(2, 2, 8)
+
+    def work(model):
+        def call(rows):
+            return model(rows)
+
+        call(x)
+        return [torch.jit.trace(call, x)(y), make_fx(call)(x)(y), torch.vmap(call)(y[None])]
+
+    assert_close(on_ranks(1, mlp(), (x,), work)[0], work(mlp().requires_grad_(False)))
+
+
+def test_no_rank_plays_while_one_counts_operations(played):
+    x, counter, first = torch.randn(2, 8), FlopCounterMode(display=False), threading.Lock()
+
+    def work(split):
+        with counter if first.acquire(blocking=False) else contextlib.nullcontext():
+            return split(x)
+
+    assert_close(on_ranks(2, mlp(), (x,), work), [mlp()(x)] * 2)
+    assert counter.get_total_flops() and not played
+
+
+def test_a_tensor_without_memory_is_left_to_torch():
+    zeros = torch._efficientzerotensor(2, 8)
+    assert_close(on_ranks(1, mlp(), (torch.ones(2, 8),), lambda split: split(zeros)), [mlp()(zeros)])
+
+
+def test_a_weight_of_another_shape_is_left_to_torch():
+    def work(split):
+        split(torch.ones(1, 8))
+        split[0].weight.data = split[0].weight.data[:, :4]
+        split(torch.ones(1, 8))
+
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        on_ranks(1, mlp(), (torch.ones(1, 8),), work)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "warning"),
+    [
+        ("MESHWRIGHT_NATIVE", "0", ""),
+        ("CC", "no-such-compiler", ""),
+        ("CC", "cc --no-such-flag", "no-such-flag"),
+    ],
+)
+def test_without_the_library_torch_does_the_work(monkeypatch, played, name, value, warning):
+    monkeypatch.setenv(name, value)
+    model, x = mlp(), torch.randn(1, 8)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_close(on_ranks(2, model, (x,), lambda split: split(x)), [model(x)] * 2)
+    said = [str(each.message) for each in caught if "CPU kernels" in str(each.message)]
+    assert not played and bool(said) == bool(warning) and all(warning in each for each in said)
+
+
+def test_the_library_is_compiled_once_and_again_if_it_is_damaged(cache_folder, monkeypatch):
+    commands, run = [], library._run
+    monkeypatch.setattr(library, "_run", lambda command: (commands.append(command), run(command))[1])
+
+    def compiles():
+        commands.clear()
+        assert library._library.__wrapped__("cc").mw_play
+        return any("-o" in command for command in commands)
+
+    assert [compiles(), compiles()] == [True, False]
+    (entry,) = (path for path in (cache_folder / "native").iterdir() if not path.suffix)
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert compiles()

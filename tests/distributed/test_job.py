@@ -1,0 +1,55 @@
+"""Real processes."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from meshwright import MeshwrightError
+from meshwright.distributed import shm
+from tests.helpers import launch_on_cpu
+
+WORKER = Path(__file__).with_name("worker.py")
+ON_CPU = {"MESHWRIGHT_DEVICE": "cpu"}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "shared", "group"), [(2, "1", "SharedGroup"), (4, "1", "SharedGroup"), (4, "0", "BackendGroup")]
+)
+def test_collectives_and_a_model_on_loopback(ranks, shared, group):
+    job = launch_on_cpu(ranks, WORKER, MESHWRIGHT_SHARED_MEMORY=shared)
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.count(f"passed with {group}") == ranks
+
+
+def test_a_plain_process_is_a_job_of_one():
+    job = subprocess.run([sys.executable, WORKER], capture_output=True, text=True, env=os.environ | ON_CPU)
+    assert job.stdout == "passed with Alone\n", job.stderr
+
+
+def test_a_job_started_by_torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(port)]
+    # Without this, torchrun's own store would listen on every interface.
+    env = os.environ | ON_CPU | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, WORKER]
+    job = subprocess.run(command, capture_output=True, text=True, env=env)
+    assert job.stdout.count("passed with") == 2, job.stderr
+
+
+def test_a_rank_notices_that_its_peer_has_left():
+    job = launch_on_cpu(2, WORKER, "leave")
+    assert job.returncode == 1
+    assert "Rank 1 ended while this rank was waiting for it" in job.stderr
+
+
+def test_too_little_shared_memory_is_explained_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(shm, "FOLDER", str(tmp_path))
+    monkeypatch.setattr(shm, "SLOT_BYTES", 1 << 60)
+    with pytest.raises(MeshwrightError, match=r"Too little shared memory: 2 CPU ranks need .* --shm-size"):
+        shm.create(2)
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,96 @@
+"""Runs on each rank of a real job, and fails if anything differs from one process."""
+
+import contextlib
+import os
+import sys
+from unittest import mock
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import meshwright as mw
+from meshwright.distributed.init import current_job
+from meshwright.distributed.process_group import BackendGroup
+
+
+def check_collectives(group):
+    def tensor(index, shape, dtype):
+        return (torch.randn(shape, generator=torch.Generator().manual_seed(index)) * 9).round().to(dtype)
+
+    for dtype in (torch.float32, torch.bfloat16, torch.int64):
+        for rows in (0, 1, 7, 100_001):  # the last takes several rounds
+            terms = [tensor(index, (3, rows), dtype).t() for index in range(group.size)]
+            assert_close(group.all_reduce(terms[group.index]), sum(terms), atol=0, rtol=0)
+            sizes = [rows * index for index in range(group.size)]
+            pieces = [tensor(index, (3, size, 2), dtype) for index, size in enumerate(sizes)]
+            assert_close(group.all_gather(pieces[group.index], 1, sizes), pieces, atol=0, rtol=0)
+    whole, shares = (
+        tensor(0, (2 * sum(range(group.size)), 3 * group.size), torch.float32),
+        list(range(group.size)),
+    )
+    rows, columns = (0, 2, [1], shares), (1, 1, [1, 2], [1] * group.size)
+    assert_close(group.all_to_all(group.take(whole, rows), rows, columns), group.take(whole, columns))
+    assert_close(group.reduce_scatter(whole, rows), group.take(whole, rows) * group.size)
+    assert_close(group.broadcast(group.keep(whole, group.size - 1), group.size - 1, whole.shape), whole)
+    for shape, dim in [((2, 300, 900), 2), ((2, 6, 100_000), 1), ((6, 100_000), 0)]:  # in several rounds
+        large, units = tensor(0, shape, torch.float32), sum(shares) or 1
+        deal = (dim, 1, [shape[dim] // units], shares if group.size > 1 else [1])
+        assert_close(group.gather(group.take(large, deal), deal), large, atol=0, rtol=0)
+        assert_close(group.reduce_scatter(large, deal), group.take(large, deal) * group.size)
+    for step in range(2000):
+        total = group.all_reduce(torch.full((64,), float(step + group.index)))
+        assert total.tolist() == [step * group.size + sum(range(group.size))] * 64
+        if type(group).__name__ != "SharedGroup":
+            break
+
+
+@contextlib.contextmanager
+def strict_collectives(dtypes):
+    all_reduce, all_to_all = dist.all_reduce, dist.all_to_all_single
+
+    def checked_sum(tensor, **options):
+        assert tensor.dtype in dtypes
+        return all_reduce(tensor, **options)
+
+    def checked_swap(received, sent, coming, sending, *args, **options):
+        assert (coming, sending, received.shape) == (None, None, sent.shape)
+        return all_to_all(received, sent, coming, sending, *args, **options)
+
+    with mock.patch.multiple(dist, all_reduce=checked_sum, all_to_all_single=checked_swap):
+        yield
+
+
+def check_model(mesh):
+    def build(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(6, 11), nn.GELU(), nn.Linear(11, 5), nn.Tanh(), nn.Linear(5, 7))
+
+    x = torch.arange(12.0).view(2, 6)
+    split = mw.parallelize(build(mw.rank()), (x,), mesh=mesh, strategy="tensor")
+    assert_close((split(x), split(x[:1])), (build(0)(x), build(0)(x[:1])))
+    assert_close(mw.full_state_dict(split), build(0).state_dict())
+
+
+def main():
+    mesh = mw.init()
+    assert (mesh.size, mw.rank(), mw.device().type) == (mw.world_size(), dist.get_rank(), "cpu")
+    (group,) = current_job().groups(mesh)
+    if sys.argv[1:] == ["leave"] and mw.rank() == 1:
+        os._exit(0)
+    check_collectives(group)
+    if isinstance(group, BackendGroup):  # as HCCL is used: these sums only, and equal parts only
+        with strict_collectives({torch.float32}):
+            check_collectives(BackendGroup(dist.group.WORLD, mesh.ranks, {"float32"}))
+    check_model(mesh)
+    if mesh.size == 4:
+        check_model(mw.Mesh.of([[3, 1], [0, 2]], ("a", "b")))
+    listening = {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+    assert listening <= {"127.0.0.1"}, listening
+    print("passed with", type(group).__name__)
+
+
+if __name__ == "__main__":
+    main()
