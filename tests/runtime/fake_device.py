@@ -27,7 +27,7 @@ class Shapes(Group):
     def __init__(self, rank):
         self.rank, self.index, self.size, self.device = rank, rank, MESH.size, torch.device("npu", 0)
 
-    def all_reduce(self, tensor):
+    def all_reduce(self, tensor, overwrite=False):
         assert tensor.device == self.device
         return tensor.clone()
 

@@ -70,7 +70,7 @@ class _ThreadGroup(Group):
         self._hub, self._ranks, self._round = hub, ranks, 0
         self._asked = Counter[int]()
 
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor, overwrite: bool = False) -> torch.Tensor:
         return torch.stack(self._meet(tensor)).sum(0, dtype=tensor.dtype)
 
     def all_gather(self, tensor: torch.Tensor, dim: int, sizes: Sequence[int]) -> list[torch.Tensor]:

@@ -20,11 +20,17 @@ class BackendGroup(Group):
         """A backend that can only sum some `dtypes`, as HCCL, is also given only parts of equal size."""
         self.size, self.index = len(ranks), ranks.index(dist.get_rank())
         self._group, self._ranks, self._dtypes = process_group, ranks, dtypes
+        self.is_capturable = dist.get_backend(process_group) in ("nccl", "hccl")
         # A process group numbers its members in ascending order, whatever the mesh's order is.
         self._positions = [sorted(ranks).index(rank) for rank in ranks]
 
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.start_sums([tensor])()[0]
+    def all_reduce(self, tensor: torch.Tensor, overwrite: bool = False) -> torch.Tensor:
+        if self._dtypes is not None and name_of(tensor.dtype) not in self._dtypes:
+            return self.start_sums([tensor])()[0]
+        total = tensor.contiguous() if overwrite else tensor.clone(memory_format=torch.contiguous_format)
+        if total.numel():
+            dist.all_reduce(total, group=self._group)
+        return total
 
     def start_sums(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
         total, shapes = flatten(tensors), [tensor.shape for tensor in tensors]
@@ -129,10 +135,10 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Alone(Group):
-    size, index = 1, 0
+    size, index, is_capturable = 1, 0, True
 
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone()
+    def all_reduce(self, tensor: torch.Tensor, overwrite: bool = False) -> torch.Tensor:
+        return tensor if overwrite else tensor.clone()
 
     def all_gather(self, tensor: torch.Tensor, dim: int, sizes: Sequence[int]) -> list[torch.Tensor]:
         return [tensor]

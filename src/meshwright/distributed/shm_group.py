@@ -28,7 +28,7 @@ class SharedGroup(Group):
             ]
         self._views: dict[tuple[object, ...], list[list[torch.Tensor]]] = {}
 
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor, overwrite: bool = False) -> torch.Tensor:
         size = tensor.nbytes
         if size > SLOT_BYTES:
             return self._sum_in_rounds(tensor)

@@ -32,12 +32,13 @@ def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
 class DifferentiableGroup(Group):
     def __init__(self, inner: Group) -> None:
         self.size, self.index, self._inner = inner.size, inner.index, inner
+        self.is_capturable = inner.is_capturable
 
     def all_gather(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> list[Tensor]:
         return self._inner.all_gather(tensor.detach(), dim, sizes)
 
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        return _paired(tensor, self._inner.all_reduce, _same)
+    def all_reduce(self, tensor: Tensor, overwrite: bool = False) -> Tensor:
+        return _paired(tensor, lambda x: self._inner.all_reduce(x, overwrite), _same)
 
     def start_sums(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         return self._inner.start_sums(tensors)

@@ -20,10 +20,12 @@ class Group(ABC):
 
     size: int
     index: int
+    is_capturable = False
+    """Its collectives run on the device's stream, so a CUDA or NPU graph can record them."""
 
     @abstractmethod
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The sum over the ranks, as a new tensor with the same bits on each."""
+    def all_reduce(self, tensor: torch.Tensor, overwrite: bool = False) -> torch.Tensor:
+        """The sum over the ranks, with the same bits on each. With `overwrite`, it may be in `tensor`."""
 
     @abstractmethod
     def all_gather(self, tensor: torch.Tensor, dim: int, sizes: Sequence[int]) -> list[torch.Tensor]:
