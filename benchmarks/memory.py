@@ -12,6 +12,7 @@ import race
 import torch
 
 import meshwright as mw
+from meshwright.hf.compat import CACHE
 
 BATCH, TOKENS, STEPS = 4, 128, 3
 
@@ -42,7 +43,7 @@ def long_runs(name):
 
     cache = None
     for step in range(1, 1001):
-        cache = model(torch.tensor([[step]]), cache=cache).cache
+        cache = model(torch.tensor([[step]]), **{CACHE: cache})[CACHE]
         mark(step, 1000, sum(2 * layer.keys.nbytes for layer in cache.layers))
     for strategy in ("tensor", "fsdp", "pipeline"):
         model = mw.from_pretrained(name, train=True, strategy=strategy, batch=4, progress=False)

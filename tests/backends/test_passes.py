@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import meshwright as mw
+from meshwright.hf.compat import CACHE
 from meshwright.lowering import growing
 from tests.helpers import on_ranks
 from tests.hf import tiny
@@ -72,14 +73,14 @@ def test_a_cache_grows_in_place_and_can_still_be_continued_twice(tmp_path, monke
 
     @torch.no_grad()
     def work(model):
-        cache, logits, places = model(torch.tensor([[5, 6]])).cache, [], set()
+        cache, logits, places = model(torch.tensor([[5, 6]]))[CACHE], [], set()
         for step in range(40):
             if step == 20:
                 other = copy.copy(cache)
                 other.layers = [copy.copy(layer) for layer in cache.layers]
-            logits.append(model(torch.tensor([[step]]), cache=cache).logits)
+            logits.append(model(torch.tensor([[step]]), **{CACHE: cache}).logits)
             places.add(cache.layers[0].keys.untyped_storage().nbytes())
-        logits += [model(torch.tensor([[7]]), cache=each).logits for each in (other, cache)]
+        logits += [model(torch.tensor([[7]]), **{CACHE: each}).logits for each in (other, cache)]
         return logits, len(places)
 
     for logits, sizes in tiny.on_ranks(2, tmp_path, work):

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import meshwright as mw
+from meshwright.hf.compat import CACHE
 from meshwright.planning import planner, solver
 from tests import helpers  # noqa: F401
 from tests.hf.tiny import greedy, on_ranks, prompts, save_tiny, weight_bytes
@@ -78,10 +79,10 @@ def test_the_kv_cache_is_split_and_can_be_continued(llama):
     ids = prompts()[0]["input_ids"]
 
     def work(model):
-        cache = model(ids[:, :3]).cache
+        cache = model(ids[:, :3])[CACHE]
         heads = cache.layers[0].keys.shape[1]
         return (
-            model.generate(ids, cache=copy.deepcopy(cache), max_new_tokens=4),
+            model.generate(ids, max_new_tokens=4, **{CACHE: copy.deepcopy(cache)}),
             cache.get_seq_length(),
             heads,
         )

@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from meshwright.errors import LoadError
 from meshwright.hf import checkpoint, skeleton
+from meshwright.hf.compat import cache_argument
 from meshwright.hf.model import context_length
 from meshwright.hf.repository import Repository
 from meshwright.runtime.watch import named_weights
@@ -97,7 +98,7 @@ def _first_step(model: Any) -> dict[str, Any]:
     """As `generate` reads a prompt: it keeps the keys and values, and only the last token's logits."""
     parameters = inspect.signature(model.forward).parameters
     kwargs: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
-    name = next((each for each in ("cache", "past_key_values") if each in parameters), None)
+    name = cache_argument(model.forward)
     if name and model._supports_default_dynamic_cache():
         kwargs |= {name: DynamicCache(config=model.config.get_text_config(decoder=True)), "use_cache": True}
     return kwargs

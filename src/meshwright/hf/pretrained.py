@@ -21,6 +21,7 @@ from meshwright.distributed.world import World
 from meshwright.errors import PlanError
 from meshwright.hf import checkpoint, skeleton
 from meshwright.hf.adapter import Adapter
+from meshwright.hf.compat import CACHE, cache_argument
 from meshwright.hf.example import training_inputs
 from meshwright.hf.model import STATE, SplitPretrainedModel, context_length
 from meshwright.hf.repository import HUB_OPTIONS, Repository
@@ -164,7 +165,8 @@ def _first_call(model: Any, world: World, batch: int, tokens: int) -> Arguments:
     if "logits_to_keep" in parameters:
         kwargs["logits_to_keep"] = 1
     if model._supports_default_dynamic_cache():
-        kwargs["cache"] = DynamicCache(config=model.config.get_text_config(decoder=True))
+        name = cache_argument(model.forward) or CACHE
+        kwargs[name] = DynamicCache(config=model.config.get_text_config(decoder=True))
     ids = torch.zeros(batch, tokens, dtype=torch.long)
     kwargs = model.prepare_inputs_for_generation(ids, is_first_iteration=True, **kwargs)
     return Arguments((), {**kwargs, "return_dict": True}, STATE, world.device.type)

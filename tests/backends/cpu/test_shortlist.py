@@ -9,6 +9,7 @@ from transformers import DynamicCache
 
 from meshwright.backends.cpu import shortlist
 from meshwright.backends.cpu.library import library
+from meshwright.hf.compat import CACHE
 from tests.backends.cpu.test_operators import both_ways
 from tests.hf import tiny
 
@@ -103,7 +104,7 @@ def test_generate_picks_the_same_tokens(phi, listed):
             before = len(listed)
             output = model.generate(**tiny.prompts()[1], max_new_tokens=10, **options)
             results.append(
-                {k: v for k, v in output.items() if k != "cache"} if isinstance(output, dict) else output
+                {k: v for k, v in output.items() if k != CACHE} if isinstance(output, dict) else output
             )
             wanted.append(listed[-1] if len(listed) > before + 2 else None)
         return results, wanted
@@ -118,13 +119,13 @@ def test_callbacks_hooks_and_later_calls_see_every_logit(phi, listed):
         seen, prompt = [], tiny.prompts()[0]
 
         def criterion(ids, scores):
-            seen.append(model(ids[:, -1:], cache=model(ids[:, :-1]).cache).logits)
+            seen.append(model(ids[:, -1:], **{CACHE: model(ids[:, :-1])[CACHE]}).logits)
             return torch.tensor([False])
 
         output = model.generate(
             **prompt, max_new_tokens=8, stopping_criteria=[criterion], return_dict_in_generate=True
         )
-        seen.append(model(output.sequences[:, -1:], cache=output.cache).logits)
+        seen.append(model(output.sequences[:, -1:], **{CACHE: output[CACHE]}).logits)
         model.lm_head.weight.data.neg_()
         seen.append(model.generate(**prompt, max_new_tokens=8))
         model.register_forward_hook(lambda _, args, output: seen.append(output.logits))
@@ -141,12 +142,12 @@ def test_a_callback_with_the_loops_own_cache_sees_every_logit(phi, listed):
         seen, cache, prompt = [], DynamicCache(), tiny.prompts()[0]
 
         def looks_ahead(ids, scores):
-            seen.append(model(ids[:, -1:], cache=cache).logits)
+            seen.append(model(ids[:, -1:], **{CACHE: cache}).logits)
             cache.crop(-1)
             return torch.tensor([False])
 
-        model.generate(**prompt, max_new_tokens=8, cache=cache, stopping_criteria=[looks_ahead])
-        return seen, model.generate(**prompt, max_new_tokens=8, cache=DynamicCache())
+        model.generate(**prompt, max_new_tokens=8, stopping_criteria=[looks_ahead], **{CACHE: cache})
+        return seen, model.generate(**prompt, max_new_tokens=8, **{CACHE: DynamicCache()})
 
     assert_close(tiny.on_ranks(1, phi[0], work)[0], work(phi[1]), atol=1e-4, rtol=1e-4)
     assert len(listed) == 7

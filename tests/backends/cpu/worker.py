@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 import meshwright as mw
 from meshwright.distributed.init import current_job
 from meshwright.errors import RankError
+from meshwright.hf.compat import CACHE
 from tests.hf import tiny
 
 
@@ -36,7 +37,7 @@ def main(folder):
 
     def second_logits(each):
         with torch.no_grad():
-            return each(torch.tensor([[9]]), cache=each(torch.tensor([[5, 6, 7]])).cache).logits
+            return each(torch.tensor([[9]]), **{CACHE: each(torch.tensor([[5, 6, 7]]))[CACHE]}).logits
 
     narrow = second_logits(mw.from_pretrained(folder, dtype="bfloat16", progress=False))
     exact = second_logits(whole)
