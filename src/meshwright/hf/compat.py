@@ -6,12 +6,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from transformers.generation.utils import ALL_CACHE_NAMES
+from transformers.generation import utils
 
-CACHE: str = ALL_CACHE_NAMES[0]
+CACHE: str = utils.ALL_CACHE_NAMES[0]
 """The cache's usual name in `forward`, `generate` and their outputs: `cache`, or `past_key_values`."""
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 """Every name that it can have. Mamba's is `cache_params` wherever the usual one is `past_key_values`."""
+STREAMS_FIRST = not hasattr(utils, "StopCheck")
+"""Whether `generate` gives a token to the streamer before it asks the stopping criteria, or after."""
 
 
 def cache_argument(forward: Callable[..., Any]) -> str | None:

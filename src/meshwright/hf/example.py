@@ -15,7 +15,7 @@ from transformers.models.auto import modeling_auto
 from meshwright.errors import LoadError
 from meshwright.hf import checkpoint, skeleton
 from meshwright.hf.compat import cache_argument
-from meshwright.hf.model import context_length
+from meshwright.hf.context import context_length
 from meshwright.hf.repository import Repository
 from meshwright.runtime.watch import named_weights
 

@@ -18,6 +18,8 @@ from meshwright.distributed.world import WAIT_SECONDS, World
 from meshwright.errors import MeshwrightError, RankError
 from meshwright.hf import choosing
 from meshwright.hf.adapter import Adapter
+from meshwright.hf.compat import CACHE_ARGUMENTS, cache_argument
+from meshwright.hf.context import check_length
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.exporting import SavesPretrained, export
 from meshwright.runtime.local_batch import Call
@@ -30,7 +32,6 @@ def _is_counter(owner: object, attribute: str) -> bool:
 
 STATE = State((Cache,), _is_counter, unread=("generation_config",))
 
-_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 _OWN_LOOP = "it brings a loop of its own, in which the ranks could come to differ"
 _UNSUPPORTED = {
     "cache_implementation": "the split KV cache is the default, growing one",
@@ -55,7 +56,7 @@ class SplitPretrainedModel(SavesPretrained):
             args, kwargs = with_cache(self, engine_of(self), args, kwargs)
         with choosing.step(_cache_in(kwargs)):
             result = call_split(self, (args, kwargs))
-        for name in _CACHE_ARGUMENTS:
+        for name in CACHE_ARGUMENTS:
             _count_empty_layers(kwargs.get(name))
         return result
 
@@ -143,7 +144,7 @@ def with_cache(
         kwargs["use_cache"] = False
     config = model.config.get_text_config(decoder=True)
     wanted = getattr(config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
-    name = next((each for each in _CACHE_ARGUMENTS if each in names), None)
+    name = cache_argument(engine.planner.forward)
     can_cache = (
         model.can_generate() and not config.is_encoder_decoder and model._supports_default_dynamic_cache()
     )
@@ -153,26 +154,7 @@ def with_cache(
 
 
 def _cache_in(kwargs: dict[str, Any]) -> Any:
-    return next((kwargs[name] for name in _CACHE_ARGUMENTS if kwargs.get(name) is not None), None)
-
-
-def context_length(config: Any) -> int | None:
-    text = config.get_text_config(decoder=True)
-    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-    if not isinstance(limit, int) or limit < 1:
-        return None
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("dynamic", "linear", "yarn") and rope.get("factor"):
-        return max(limit, int(rope["factor"] * (rope.get("original_max_position_embeddings") or limit)))
-    return limit
-
-
-def check_length(config: Any, tokens: int) -> None:
-    limit = context_length(config)
-    if limit is not None and tokens > limit:
-        raise MeshwrightError(
-            f"The prompt has {tokens} tokens, and this model's context holds {limit}. Shorten it."
-        )
+    return next((kwargs[name] for name in CACHE_ARGUMENTS if kwargs.get(name) is not None), None)
 
 
 def _count_empty_layers(cache: Any) -> None:

@@ -22,8 +22,9 @@ from meshwright.errors import PlanError
 from meshwright.hf import checkpoint, skeleton
 from meshwright.hf.adapter import Adapter
 from meshwright.hf.compat import CACHE, cache_argument
+from meshwright.hf.context import context_length
 from meshwright.hf.example import training_inputs
-from meshwright.hf.model import STATE, SplitPretrainedModel, context_length
+from meshwright.hf.model import STATE, SplitPretrainedModel
 from meshwright.hf.repository import HUB_OPTIONS, Repository
 from meshwright.planning.options import Options
 from meshwright.progress import Progress

@@ -13,7 +13,7 @@ import transformers
 
 from meshwright.distributed.init import current_job
 from meshwright.errors import LoadError, MeshwrightError
-from meshwright.hf.model import check_length, context_length
+from meshwright.hf.context import check_length, context_length
 from meshwright.hf.pretrained import load
 from meshwright.hf.repository import Repository
 from meshwright.hf.request import Request
