@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import torch
 
+from meshwright.backends.checks import KernelChecks
 from meshwright.capture.graph import Graph
 from meshwright.distributed.world import World
 from meshwright.lowering.codegen import Program, generate
@@ -28,15 +29,18 @@ class Context:
     weights: Mapping[str, torch.Tensor]
     groups: Sequence[Group]
     device: torch.device
+    checks: KernelChecks
 
 
 @dataclass(frozen=True)
 class Pass:
     rewrite: Callable[[RankGraph, Context], RankGraph]
-    suits: Callable[[Graph], bool] | None = None
+    suits: Callable[[Graph, torch.device], bool] | None = None
     """Asked on every rank. The pass runs on all or on none, so that replicas round alike."""
     is_opaque: bool = False
     """Its kernels bypass torch's dispatcher, so it is left out while a tracer or `vmap` watches."""
+    is_checked: bool = False
+    """It delegates through `Context.checks`, so the ranks exchange failures after a program's first run."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,9 @@ class Backend:
         """With the passes that suit `graph` on every rank. Every rank must call this."""
         if not any(each.suits for each in self.passes):
             return self
-        votes = world.numbers(*(each.suits is None or each.suits(graph) for each in self.passes))
+        votes = world.numbers(
+            *(each.suits is None or each.suits(graph, world.device) for each in self.passes)
+        )
         return replace(self, passes=tuple(each for each, own in zip(self.passes, zip(*votes)) if all(own)))
 
     def transparent(self) -> Backend:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from meshwright.backends.checks import KernelChecks
 from meshwright.backends.observers import is_observed
 from meshwright.backends.registry import backend_for
 from meshwright.capture.call import Arguments, State
@@ -40,6 +41,7 @@ class Engine:
         self.groups = world.groups(self.mesh)
         self.seeds, self.compiles = self.trains and world.size > 1, False
         self.watch = Watch(planner.module, state.unread)
+        self.kernel_checks = KernelChecks()
         self.latest: Variant | None = None
         self.is_trusted = self._is_observed_somewhere = False
         self._state = state
@@ -78,10 +80,10 @@ class Engine:
 
     def check(self, call: Arguments) -> None:
         """Refuses inputs that differ between the ranks, and drops the programs if the module has changed."""
-        changed = self.watch.is_changed()
+        changed, has_news = self.watch.is_changed(), self.kernel_checks.has_news
         if self.world.size > 1:
             reports = self.world.numbers(
-                self.watch.mode * 2 + call.learns, _digest(call), changed, is_observed()
+                self.watch.mode * 2 + call.learns, _digest(call), changed, is_observed(), has_news
             )
             for rank, (mode, digest, *_) in enumerate(reports):
                 if mode != reports[0][0]:
@@ -91,7 +93,9 @@ class Engine:
                     )
                 if digest != reports[0][1]:
                     raise RankError(self._other_inputs(rank))
-            changed, self._is_observed_somewhere = (any(each[at] for each in reports) for at in (2, 3))
+            changed, self._is_observed_somewhere, has_news = (any(r[at] for r in reports) for at in (2, 3, 4))
+        if has_news:
+            self.kernel_checks.agree(self.world)
         self._warn_of_larger_batch(call)
         if changed:
             self.world.together(self._check_changes)
@@ -144,7 +148,7 @@ class Engine:
         world, weights = self.world, functools.partial(named_weights, self.planner.module)
         backend = backend_for(world.device, self.compiles).suited_to(placed.graph, world)
         builder = ProgramBuilder(
-            self.mesh, world.rank, world.device, self.groups, weights, backend, seeds=self.seeds
+            self.mesh, world.rank, world.device, self.groups, weights, backend, self.seeds, self.kernel_checks
         )
         return Variant(placed if self.seeds else with_whole_draws(placed), world, builder)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from meshwright.backends.base import Backend, Context
+from meshwright.backends.checks import KernelChecks
 from meshwright.capture.graph import Graph
 from meshwright.lowering.codegen import Program
 from meshwright.lowering.gradients import DifferentiableGroup
@@ -28,6 +29,7 @@ class ProgramBuilder:
     backend: Backend
     seeds: bool = False
     """Random operators draw from a seed of each call, and so can be split."""
+    checks: KernelChecks = field(default_factory=KernelChecks)
 
     def build(
         self,
@@ -41,7 +43,7 @@ class ProgramBuilder:
         groups = [DifferentiableGroup(group) for group in self.groups] if graph.train else self.groups
         constants = {each.value.name: each.tensor().to(self.device) for each in graph.literals if literals}
         symbols = [*graph.sizes, *(symbol.number for symbol in (*extra, *[SEED] * self.seeds))]
-        context = Context(graph, weights, groups, self.device)
+        context = Context(graph, weights, groups, self.device, self.checks)
         for each in self.backend.passes:
             own = each.rewrite(own, context)
         return self.backend.generate(own, symbols, {**weights, **constants}, groups, self.device)

@@ -40,6 +40,8 @@ class Variant:
         self._programs: dict[Layouts, Program] = {}
         self._written = [index for index, value in enumerate(graph.inputs) if value.name in graph.written]
         self._is_random = any(op.is_random for op in graph.ops)
+        self._is_checked = any(each.is_checked for each in builder.backend.passes)
+        self._have_run: set[int] = set()
         self._state_layouts: dict[int, Layouts] | None = None
 
     def run(
@@ -54,6 +56,7 @@ class Variant:
         self.source = program.source
         with self._running(call) as inputs:
             outputs = program.run(inputs, self._with_seed(sizes))
+        self._after_run(program)
         tree = Builder(adjust(outputs) if adjust else outputs, call.objects, self._builder.device)
         for index, contents in self.graph.updates:
             tree.refill(call.objects[index], contents)
@@ -73,6 +76,7 @@ class Variant:
             else:
                 (loss,) = program.run(inputs, self._with_seed(sizes))
                 loss.backward(torch.full_like(loss, loss_scale))
+        self._after_run(program)
         return loss.detach()
 
     @functools.cached_property
@@ -116,6 +120,12 @@ class Variant:
         builder = self._builder
         own = localize(placed, builder.mesh, builder.rank, layouts, builder.seeds)
         return builder.build(own, placed.graph, builder.weights())
+
+    def _after_run(self, program: Program | Pipeline) -> None:
+        """Kernels are checked in a program's first run."""
+        if self._is_checked and id(program) not in self._have_run:
+            self._have_run.add(id(program))
+            self._builder.checks.agree(self._world)
 
     def _with_seed(self, sizes: Mapping[int, int]) -> Mapping[int, int]:
         """Random numbers follow rank 0's generator."""

@@ -28,7 +28,7 @@ BACKEND = Backend(
     (
         Pass(_fuse_chains),
         GROW_CACHE,
-        Pass(_play_in_c, suits=lambda graph: suits(graph) and library() is not None, is_opaque=True),
+        Pass(_play_in_c, suits=lambda graph, _: suits(graph) and library() is not None, is_opaque=True),
         Pass(_multiply_with_onednn),
     )
 )
