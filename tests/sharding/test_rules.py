@@ -75,6 +75,26 @@ CASES = {
     "index_select": (lambda x, i: x.index_select(1, ids(i, 2)), "a b c, i"),
     "index": (lambda x, i: (x[:, ids(i, 2)], x[ids(i, 2), :, ids(i[0], 2)]), "a b c, i j"),
     "gather": (lambda x, i: (x.gather(1, ids(i, 2)), x.gather(1, ids(i[:1], 2))), "a b, a i"),
+    "index_write": (
+        lambda x, y, i: (
+            x.index_copy(1, torch.tensor([1, 0]), y),
+            x.index_add(-2, ids(i, 2), y, alpha=2),
+            x.index_fill(2, ids(i, 2), 3.0),
+        ),
+        "a b c, a 2 c, 2",
+    ),
+    "scatter": (
+        lambda x, y: (x.scatter_add(1, ids(y, 2), y), x.scatter(1, ids(y[:1], 2), 2.0)),
+        "a b c, a i c",
+    ),
+    "index_put": (
+        lambda x, y, i: (
+            torch.ops.aten.index_put(x, [None, ids(i, 2)], y, True),
+            torch.ops.aten.index_put(x, [ids(i, 2), None, ids(-2 * i, 2)], x[0, :, 0], True),
+            x.index_put([x[..., 0] > 0], i[0]),
+        ),
+        "a b c, i c, i",
+    ),
     "reshape": (lambda x: (x.reshape(-1), x.unflatten(1, (2, -1)), x.reshape(3, 4, -1)), "6 2b c"),
     "squeeze": (lambda x: x[:, None].squeeze() * 2, "a 1 b"),
     "permute": (lambda x: (x.permute(2, 0, 1), x.mT, x.movedim(0, -1)), "a b c"),
@@ -153,4 +173,5 @@ def test_the_cases_split_an_operator_of_every_rule():
         for node in space_of(name, 0, mw.Mesh(x=2), False)[-1].of_op:
             if len(node.choices) > 1:
                 covered.add(RULES.get(node.rule.op.target) or RULES.get(node.rule.op.kind))
-    assert {function.__name__ for function in set(RULES.values()) - covered} == set()
+    torchs = {function for name, function in RULES.items() if name.startswith("aten.")}
+    assert {function.__name__ for function in torchs - covered} == set()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from meshwright.capture.branches import is_true
 from meshwright.capture.canonical import canonical, merge_slices
 from meshwright.capture.cleanup import without_repeats, without_unused
-from meshwright.capture.effects import settle_writes, tensors_in
+from meshwright.capture.effects import aliased_slots, settle_writes, tensors_in
 from meshwright.capture.graph import Branch, Graph
 from meshwright.capture.recorder import Call, Recorder, Tensor
 from meshwright.capture.symbolic import SYMBOLIC, Symbols
@@ -69,10 +68,6 @@ def assemble(
                 f"{call.line} writes to a tensor kept outside the model's buffers. Use register_buffer."
             )
     calls, pinned = settle_writes(recorder.calls, outputs, sources)
-    for call in pinned:
-        if call.mark:
-            reason = "the tensor is written in place through a view, so it stays whole"
-            warnings.warn(f"{call.line}: this annotation has no effect: {reason}.", stacklevel=1)
     tensors = [*sources, *tensors_in(output for call in calls for output in call.outputs)]
     written = frozenset(tensor.name for tensor in tensors if tensor.is_written)
     returned = {tensor.root for tensor in tensors_in(outputs)}
@@ -83,6 +78,7 @@ def assemble(
     sizes.fix_constrained()
     graph_outputs = tuple(map(convert.output, outputs))
     ops = [canonical(convert.op(call, call in pinned)) for call in calls]
+    ops = [op.replace(aliased=aliased_slots(call, op)) if op.pinned else op for call, op in zip(calls, ops)]
     ops = merge_slices(without_unused(without_repeats(ops, written, distinct), graph_outputs))
     return Graph(
         inputs=tuple(map(convert.argument, recording.inputs)),

@@ -1,4 +1,4 @@
-"""Writes in place. A write to a shard's copy would be lost, so each is either removed or run whole."""
+"""Writes in place. Each is either removed, or marked together with every alias of its memory."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from meshwright.capture.recorder import Call, Tensor
+from meshwright.sharding.op import Op
 
 aten = torch.ops.aten
 
+_CONTIGUOUS = {"memory_format": torch.contiguous_format}
 _KEEPS_DTYPE = {
     "copy_",
     "fill_",
@@ -50,18 +52,28 @@ def settle_writes(
     for call in calls:
         if call.writes and call.writes[0].root not in shared:
             call = replace(call, operator=_functional(call), writes=[])
-        reads_shared = any(tensor.root in shared for tensor in tensors_in(call.args.values()))
-        may_alias = any(each.alias_info for each in call.operator._schema.returns)
-        if call.writes or _draws_whole(call) or not call.outputs or (reads_shared and may_alias):
+        is_view = any(tensor.base in shared for tensor in tensors_in(call.outputs))
+        if call.writes or _draws_whole(call) or not call.outputs or is_view:
             pinned.add(call)
+        else:
+            settled += _read_copy(call, shared)
         copies = [
             copy for tensor in tensors_in(call.outputs) if tensor in shared for copy in _own(call, tensor)
         ]
-        pinned.update(copies)
+        pinned.update(copy for copy in copies if copy.outputs[0].root in shared)
         settled += [call, *copies]
     for tensor in (*sources, *tensors_in(output for call in settled for output in call.outputs)):
         tensor.is_written = tensor.root in shared
     return settled, pinned
+
+
+def aliased_slots(call: Call, op: Op) -> tuple[int, ...]:
+    """Where `op`, which is the pinned `call` in its final spelling, has written memory itself."""
+    results = [tensor for tensor in tensors_in(call.outputs) if tensor.is_written]
+    roots = {tensor.root for tensor in results} - {tensor.root for tensor in call.writes}
+    viewed = (tensor for tensor in tensors_in(call.args.values()) if tensor.root in roots)
+    names = {tensor.name for tensor in (*call.writes, *viewed, *results)}
+    return tuple(slot for slot, value in enumerate(op.tensors) if value.name in names)
 
 
 def tensors_in(items: Any) -> Iterator[Tensor]:
@@ -76,23 +88,38 @@ def _draws_whole(call: Call) -> bool:
     return call.is_random and not call.draws_by_shard
 
 
+def _read_copy(call: Call, shared: Collection[Tensor]) -> list[Call]:
+    """A reshape that copies the whole tensor may give a view of a shard, which a later write would change."""
+    may_alias = any(each.alias_info for each in call.operator._schema.returns)
+    dtypes = {tensor.dtype for tensor in tensors_in(call.outputs)}
+    source = next(tensors_in(call.args.values()), None)
+    if not may_alias or source is None or source.root not in shared or source.dtype not in dtypes:
+        return []
+    copy = replace(source, name=f"{call.outputs[0].name}:copy", base=None)
+    call.args = {name: copy if arg is source else arg for name, arg in call.args.items()}
+    return [_beside(call, aten.clone.default, {"self": source, **_CONTIGUOUS}, copy)]
+
+
 def _own(call: Call, tensor: Tensor) -> list[Call]:
-    """Lets `call` be split: it now gives a new tensor, which is copied whole into `tensor`'s memory order."""
+    """Lets `call` run in any way: it now gives a new tensor, which is copied in `tensor`'s memory order."""
     value = replace(tensor, name=f"{tensor.name}:value")
     call.outputs = [value if output is tensor else output for output in call.outputs]
     strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in tensor.strides]
     order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
-    memory = replace(tensor, name=f"{tensor.name}:memory", base=tensor)
-    allocate = {
-        "size": list(tensor.shape),
-        "physical_layout": order,
-        "dtype": tensor.dtype,
-        "device": torch.device("cpu"),
-    }
+    if order == sorted(order):
+        return [_beside(call, aten.clone.default, {"self": value, **_CONTIGUOUS}, tensor)]
+    turned = replace(value, name=f"{tensor.name}:turned", shape=tuple(tensor.shape[dim] for dim in order))
+    memory = replace(turned, name=f"{tensor.name}:memory", base=tensor)
+    back = [order.index(dim) for dim in range(len(order))]
     return [
-        Call(aten.empty_permuted.default, allocate, [memory], call.module, call.line),
-        Call(aten.copy_.default, {"self": memory, "src": value}, [tensor], call.module, call.line),
+        _beside(call, aten.permute.default, {"self": value, "dims": order}, turned),
+        _beside(call, aten.clone.default, {"self": turned, **_CONTIGUOUS}, memory),
+        _beside(call, aten.permute.default, {"self": memory, "dims": back}, tensor),
     ]
+
+
+def _beside(call: Call, operator: Any, args: dict[str, Any], result: Tensor) -> Call:
+    return Call(operator, args, [result], call.module, call.line, chunk=call.chunk)
 
 
 def _functional(call: Call) -> Any:

@@ -117,7 +117,7 @@ class _Writer:
                 f"nothing({self.spell(v.shape)}, {self.spell(Constant(v.dtype))}, device{inputs})"
                 for v in op.results
             ]
-            otherwise = f"[{', '.join(empties)}]" if unpacks else empties[0]
+            otherwise = f"[{', '.join(empties)}]" if unpacks else next(iter(empties), "None")
             call += f" if {' and '.join(map(spell, op.needs))} else {otherwise}"
         assigned = f"[{', '.join(targets)}] = " if unpacks else "".join(f"{target} = " for target in targets)
         reads = [f"{spell(symbol)} = {targets[output]}.size({int(dim)})" for symbol, output, dim in op.binds]

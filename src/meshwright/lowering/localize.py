@@ -6,10 +6,12 @@ import zlib
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from meshwright.errors import PlanError
 from meshwright.lowering.buckets import ENTER, bucketed
 from meshwright.lowering.randomness import SEED
 from meshwright.lowering.rank_graph import RankGraph, Segment, nested
 from meshwright.lowering.recompute import joined
+from meshwright.planning import writes
 from meshwright.planning.backward import recomputed
 from meshwright.planning.moves import is_gathered_again
 from meshwright.planning.placed import Choice, Placed, entering_axes
@@ -44,9 +46,7 @@ def localize(
     """
     graph, lowering = placed.graph, _Lowering(placed, mesh, rank, seeded, unsummed)
     inputs = tuple(lowering.local(value, placed.sources[value.name]) for value in graph.inputs)
-    # State that is both split and written in place is gathered for the call, and written back after it.
-    borrowed = {value: shard for value, shard in zip(graph.inputs, inputs) if value.name in graph.written}
-    borrowed = {value: shard for value, shard in borrowed.items() if splits(placed.sources[value.name])}
+    borrowed = {value: lowering.local(value, placed.sources[value.name]) for value in writes.borrowed(placed)}
     for value in borrowed:
         lowering.hold_whole(value)
     stretches = recomputed(graph) if placed.recomputes else []
@@ -79,6 +79,13 @@ def deal_of(layout: Layout, axis: int, mesh: Mesh, at: tuple[int, ...]) -> Any:
     _, units = held_units(layout[:axis], mesh, at).get(split, (0, split.cut.units))
     shares = tuple(mesh.deal(axis, units, index)[1] for index in range(mesh.shape[axis]))
     return (split.dim, split.cut.outer, split.cut.widths, shares)
+
+
+def _as_view(op: Op) -> Op:
+    """Where `reshape` would copy written memory in silence, `view` raises."""
+    if not (op.aliased and op.kind == "aten.reshape"):
+        return op
+    return op.replace(target="aten.view.default", args={"self": op.inputs[0], "size": op.args["shape"]})
 
 
 class _Gathered(NamedTuple):
@@ -130,6 +137,11 @@ class _Lowering:
         return self._held(value, target)
 
     def add(self, op: Op, choice: Choice) -> None:
+        if op.pinned and not writes.is_local(op, choice, self._layouts, self._graph.written):
+            raise PlanError(
+                f"{op.target} ({op.line}) works on memory that is written in place, and the plan would run "
+                "it on a copy. Plan again; if that does not help, it is a fault in Meshwright: report it."
+            )
         inputs = [self.as_layout(value, layout) for value, layout in zip(op.inputs, choice)]
         learning = self._graph.needs_gradient
         if choice and is_absent(choice[0], self._at):
@@ -142,7 +154,11 @@ class _Lowering:
         }
         if any(value.name in learning for value in op.results):
             for slot, value in enumerate(op.inputs):
-                if value.name in self._summed and (axes := entering_axes(choice, slot)):
+                if (
+                    value.name in self._summed
+                    and slot not in op.aliased
+                    and (axes := entering_axes(choice, slot))
+                ):
                     inputs[slot] = self._enter(inputs[slot], axes)
         start = len(self.ops)
         self._compute(op, choice, inputs)
@@ -174,7 +190,7 @@ class _Lowering:
 
     def _compute(self, op: Op, choice: Choice, inputs: list[Value]) -> None:
         if not any(map(splits, choice)):
-            self.ops.append(op.with_inputs(inputs))
+            self.ops.append(_as_view(op.with_inputs(inputs)))
             return
         rule, learning = rule_for(op), self._graph.needs_gradient
         learners = [local for local, value in zip(inputs, op.inputs) if value.name in learning]
@@ -193,12 +209,17 @@ class _Lowering:
 
         local = op.with_inputs(inputs).replace(outputs=results)
         shares = dict.fromkeys(share for units in held for _, share in units.values())
+        if op.aliased:
+            # A replica is written even by a rank that has no other work. torch's own writes and views run on
+            # empty shards too, since the backward pass finds its collectives through them.
+            cuts = [] if op.target.startswith("aten.") else held[op.aliased[0]].values()
+            shares = dict.fromkeys(share for _, share in cuts)
         # Operators misbehave on empty shards. Their results are empty too, or a sum of no terms.
         if 0 in shares and not rule.sums_itself:
             for result, whole in zip(results, op.results):
                 self._nothing(result, learners if whole.name in learning else [])
             return
-        local = rule.localize(local, op, offset) if rule.localize else local
+        local = _as_view(rule.localize(local, op, offset) if rule.localize else local)
         if rule.sums_itself:
             axes = [axis for axis, _ in splits(choice[0]) if not isinstance(choice[-1][axis], Split)]
             self.ops.append(local.with_args(axes=Items(tuple(axes))).replace(pinned=True))

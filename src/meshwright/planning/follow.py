@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 from meshwright.capture.graph import Graph
+from meshwright.planning import writes
 from meshwright.planning.cost import Costs
 from meshwright.planning.placed import Choice, Placed, with_placement
 from meshwright.planning.space import combinations, marked, suits
 from meshwright.planning.stages import refuse_batch_norm, staged, stages_of, unstaged
 from meshwright.sharding.cut import Cut
-from meshwright.sharding.layout import PARTIAL, REPLICATED, Layout, Split
+from meshwright.sharding.layout import PARTIAL, REPLICATED, Layout, Split, replicated
 from meshwright.sharding.op import Op
 from meshwright.sharding.route import Holdings, route
 from meshwright.sharding.rule import Rule, Strategy
@@ -38,8 +39,32 @@ def follow(searched: Placed, graph: Graph, sources: dict[str, Layout], costs: Co
 
 
 def _follow(searched: Placed, graph: Graph, sources: dict[str, Layout], costs: Costs) -> Placed:
+    """Memory that the call makes and then writes to gets the layout that its writes take in a first pass."""
+    whole, homes, undecided = replicated(costs.mesh), dict[str, Layout](), []
+    for region in writes.regions(graph):
+        ops = [graph.ops[index] for index in region]
+        roots = {name: sources.get(name, whole) for name in writes.roots_of(ops)}
+        if roots.keys() - sources.keys():
+            undecided.append((region, ops, roots))
+        else:
+            homes |= roots if writes.stays_local(ops, roots) else dict.fromkeys(roots, whole)
+    placed = _propagate(searched, graph, sources, homes, costs)
+    for region, ops, roots in undecided:
+        given = {name: layout for name, layout in roots.items() if name in sources}
+        wishes = writes.wanted_layouts([(graph.ops[index], placed.choices[index]) for index in region])
+        candidates = (roots | wish | given for wish in itertools.chain(wishes, [{}]))
+        local = (each for each in candidates if writes.stays_local(ops, each))
+        homes |= next(local, dict.fromkeys(roots, whole))
+    return _propagate(searched, graph, sources, homes, costs) if undecided else placed
+
+
+def _propagate(
+    searched: Placed, graph: Graph, sources: dict[str, Layout], homes: Mapping[str, Layout], costs: Costs
+) -> Placed:
+    """`homes` has the layouts of written memory. Operators on any other may run as if they made copies."""
     models = dict(zip(_roles(searched.graph.ops), searched.steps()))
-    layouts, holdings, choices = dict(sources), Holdings(graph.written), []
+    layouts, holdings, choices = {**sources, **homes}, Holdings(graph.written), []
+    settled = set(homes)
     for role, op in zip(_roles(graph.ops), graph.ops):
         model = models.get(role)
         # Where the searched plan communicates, so does this one, or a gather put off could cost several.
@@ -48,7 +73,11 @@ def _follow(searched: Placed, graph: Graph, sources: dict[str, Layout], costs: C
             for value, layout in zip(model[0].inputs, model[1])
             for step in route(searched.layouts[value.name], layout)
         )
-        choice = _choose(rule_for(op), layouts, holdings, model[1] if model else None, communicates, costs)
+        fixed = {slot: layouts[name] for slot in op.aliased if (name := op.tensors[slot].name) in settled}
+        settled.update(op.tensors[slot].name for slot in op.aliased if fixed)
+        choice = _choose(
+            rule_for(op), layouts, holdings, fixed, model[1] if model else None, communicates, costs
+        )
         for value, layout in zip(op.inputs, choice):
             holdings.obtain(value.name, layouts, layout)
         layouts.update(zip((value.name for value in op.results), choice[len(op.inputs) :]))
@@ -60,6 +89,7 @@ def _choose(
     rule: Rule,
     layouts: dict[str, Layout],
     holdings: Holdings,
+    fixed: Mapping[int, Layout],
     model: Choice | None,
     communicates: bool,
     costs: Costs,
@@ -74,6 +104,7 @@ def _choose(
             for slot, value in enumerate(inputs)
             for layout in holdings.layouts(value.name, layouts)
         ]
+        held += [(slot, layout[axis]) for slot, layout in fixed.items()]
         found = [*imitations[axis : axis + 1], rule.whole(), *(rule.following(*each) for each in held)]
         if rule.additive and any(placement == PARTIAL for _, placement in held):
             found += [seed for seed in rule.seeds() if set(seed) == {PARTIAL}]
@@ -82,7 +113,9 @@ def _choose(
             [
                 strategy
                 for strategy in dict.fromkeys(found)
-                if strategy is not None and suits(strategy, costs.mesh.shape[axis])
+                if strategy is not None
+                and suits(strategy, costs.mesh.shape[axis])
+                and all(strategy[slot] == layout[axis] for slot, layout in fixed.items())
             ]
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ from meshwright.planning.prices import Microseconds, Propagation, Strategies
 from meshwright.planning.solver import Amounts, Problem
 from meshwright.planning.space import Node, Space
 from meshwright.planning.stages import balanced, refuse_batch_norm, staged
+from meshwright.planning.writes import tied
 from meshwright.sharding.layout import Layout, replicated
 from meshwright.sharding.mesh import Mesh
 from meshwright.units import format_bytes
@@ -51,6 +53,7 @@ def search(
         stages = [] if axis is None else balanced(graph, timing, axis, options.chunks, by_memory)
         placed, needed = _Search(graph, space, timing, sizing, options, stages, started).run()
         if needed is None or limits is None or all(needed.peak <= limits):
+            _warn_of_idle_marks(placed, mesh)
             return placed
         attempts.append(needed)
     assert limits is not None
@@ -134,9 +137,18 @@ class _Search:
             for name, parts, strategy in zip(mesh.names, mesh.shape, self._strategies)
             if strategy in ("data", "fsdp") and parts > 1 and self._graph.batch is None
         ]
-        placed = Placed(self._graph, sources, choices, mesh._proportions, tuple(notes), execution)
+        placed = tied(Placed(self._graph, sources, choices, mesh._proportions, tuple(notes), execution))
         axis = execution.pipeline_axis
         return placed if axis is None else staged(placed, self._stages, mesh.shape[axis], moves_weights=True)
+
+
+def _warn_of_idle_marks(placed: Placed, mesh: Mesh) -> None:
+    for op, choice in placed.steps():
+        if op.mark and op.aliased and not op.mark.allows(choice[0], op.inputs[0].shape, mesh):
+            reason = "the tensor is written in place, and not all of its writes and views can be split so"
+            warnings.warn(
+                f"{op.line or op.inputs[0].name}: this annotation has no effect: {reason}.", stacklevel=1
+            )
 
 
 def _proportions(mesh: Mesh, limits: Sequence[int] | None) -> tuple[tuple[int, ...], ...]:

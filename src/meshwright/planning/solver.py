@@ -14,10 +14,12 @@ from meshwright.planning.cost import gradient_sums
 from meshwright.planning.placed import Choice, entering_axes
 from meshwright.planning.prices import Prices
 from meshwright.planning.space import Flow, Node, Port, Space
-from meshwright.sharding.layout import Layout
+from meshwright.sharding.layout import Layout, is_whole
 from meshwright.sharding.route import Step, route
 
 TIME_LIMIT_SECONDS = 60.0
+_UNWANTED = 1e8
+"""The price of a choice against an annotation: 100 seconds."""
 _GAP = 1e-6
 _EXACT_NODES = 40
 _GAP_UNDER_A_LIMIT = 1e-2
@@ -82,7 +84,8 @@ class Problem:
         return len(self._objective) - 1
 
     def _add_node(self, node: Node) -> list[int]:
-        picks = [self._variable(self._prices.of_choice(node, choice) * node.count) for choice in node.choices]
+        prices = (self._prices.of_choice(node, c) + _UNWANTED * (c in node.unwanted) for c in node.choices)
+        picks = [self._variable(price * node.count) for price in prices]
         self._rows.append((dict.fromkeys(picks, 1.0), 1, 1))
         return picks
 
@@ -101,7 +104,7 @@ class Problem:
             leaving, arriving = self._by_layout(flow.source, False), self._by_layout(use, flow.learns)
             needs: list[tuple[int, Sequence[Step]]] = []
             for source in leaving:
-                for target in self._targets(use[0], source[0], arriving):
+                for target in self._targets(flow, use, source[0], arriving):
                     pair = self._variable(0.0)
                     leaving[source][pair] = arriving[target][pair] = 1.0
                     steps = route(source[0], target[0])
@@ -121,8 +124,14 @@ class Problem:
                     shared[step] = self._variable(prices[step])
                 self._rows.append((row | {shared[step]: -1.0}, -np.inf, 0))
 
-    def _targets(self, user: Node, source: Layout, targets: Mapping[_End, object]) -> list[_End]:
-        """In a large problem, an operator of one input follows it: data can as well move after it."""
+    def _targets(self, flow: Flow, use: Port, source: Layout, targets: Mapping[_End, object]) -> list[_End]:
+        user, slot = use
+        if user.rule and slot in user.rule.op.aliased:
+            # Written memory does not move, but a source that has to be split can be borrowed.
+            maker = flow.source[0]
+            borrows = maker.rule is None and not any(is_whole(choice[0]) for choice in maker.choices)
+            return [end for end in targets if end[0] == source or (borrows and is_whole(end[0]))]
+        # In a large problem, an operator of one input follows it: data can as well move after it.
         follows = self._is_large and user.rule and len(user.rule.op.inputs) == 1 and not user.rule.op.mark
         return [target for target in targets if follows and target[0] == source] or list(targets)
 

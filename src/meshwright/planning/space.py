@@ -41,6 +41,8 @@ class Node:
     count: int = 0
     strategies: dict[Strategy, None] = field(default_factory=dict)
     choices: list[Choice] = field(default_factory=list)
+    unwanted: list[Choice] = field(default_factory=list)
+    """Choices against its annotation, which are left because written memory may have no other way."""
 
     def following(self, slot: int, placement: Placement) -> Strategy | None:
         if self.rule is not None:
@@ -109,7 +111,7 @@ class Space:
             occurrences[op.module, form] += 1
             node = self._node((self._pattern(op.module), form, occurrences[op.module, form]), op.tensors)
             node.rule = node.rule or rule_for(op)
-            node.mark = None if op.pinned else op.mark
+            node.mark = op.mark
             node.learns = any(value.name in learning for value in op.results)
             self.of_op.append(node)
             for slot, value in enumerate(op.inputs):
@@ -138,7 +140,11 @@ class Space:
                     for axis, parts in enumerate(mesh.shape)
                 ]
                 owners = node.rule.op.owners if node.rule else ()
-                node.choices = marked(list(combinations(options)), node.mark, owners, node.tensors, mesh)
+                choices = list(combinations(options))
+                node.choices = marked(choices, node.mark, owners, node.tensors, mesh)
+                if node.rule and node.rule.op.aliased:
+                    node.unwanted = [each for each in choices if each not in node.choices]
+                    node.choices += node.unwanted
 
     def _pattern(self, path: str) -> str:
         """A module's path without the positions of the repeated blocks that it lies in."""
@@ -211,4 +217,5 @@ def _seeds(node: Node) -> Iterable[Strategy]:
 def _form(op: Op, makers: list[str]) -> bytes:
     """Equal for operators that do the same to tensors of the same shapes and origins."""
     nameless = op.map_inputs(lambda value: Value("", value.shape, value.dtype))
-    return msgspec.msgpack.encode((op.target, nameless.args, op.pinned, op.binds, op.mark, op.owners, makers))
+    flags = (op.pinned, op.aliased, op.binds, op.mark, op.owners)
+    return msgspec.msgpack.encode((op.target, nameless.args, flags, makers))

@@ -59,7 +59,8 @@ class Op(msgspec.Struct, frozen=True, array_like=True, dict=True):
     module: str = ""
     line: str = ""
     pinned: bool = False
-    """It writes to memory, aliases written memory or draws random numbers: every rank runs it as it is."""
+    """It writes to memory, aliases written memory or draws random numbers, so it is never dropped, merged or
+    moved. Unless it has `aliased` slots, every rank runs it whole."""
     binds: tuple[tuple[Symbol, int, int], ...] = ()
     """Sizes known only from the result: the symbol, and the output and dim to read it from."""
     mark: Mark | None = None
@@ -71,6 +72,8 @@ class Op(msgspec.Struct, frozen=True, array_like=True, dict=True):
     """In a rank's program: shares that may be 0 in some calls. The results are then zeros."""
     draws: bool = False
     """It draws random numbers, and may be split: each shard then draws its own."""
+    aliased: tuple[int, ...] = ()
+    """The slots that are written memory itself: what it writes to, both ends of a view, or new memory."""
 
     @functools.cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -98,6 +101,8 @@ class Op(msgspec.Struct, frozen=True, array_like=True, dict=True):
 
     @property
     def writes(self) -> bool:
+        if self.aliased and self.aliased[-1] < len(self.inputs):  # batch norm's schema does not say so
+            return True
         return self.pinned and self.is_torchs and resolve(self.target)._schema.is_mutable
 
     @property

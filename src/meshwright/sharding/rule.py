@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from meshwright.errors import ShardingError
@@ -60,6 +60,20 @@ class Rule:
     bytes_from: Collection[int] | None = None
     """The slots whose size is the operator's memory traffic: all by default, none for a view."""
     localize: Localize | None = None
+    writes_from: Collection[int] | None = None
+    """The inputs that decide what it writes in place: all by default."""
+
+    def in_place(self) -> Rule:
+        """Only the ways that cut all of its written memory alike, or leave every replica of it equal."""
+        aliased = set(self.op.aliased)
+
+        def is_safe(factor: Factor) -> bool:
+            slots = {member.slot for member in factor.members}
+            return aliased <= slots or (
+                self.writes_from is not None and not slots & {*aliased, *self.writes_from}
+            )
+
+        return replace(self, factors=tuple(filter(is_safe, self.factors)), additive=False)
 
     def whole(self) -> Strategy:
         return (REPLICATED,) * len(self.op.tensors)

@@ -1,5 +1,7 @@
 """Sharding rules, one file per family of operator. An operator without one runs replicated."""
 
+import functools
+
 from meshwright.sharding.op import Op
 from meshwright.sharding.rule import Rule
 from meshwright.sharding.rules import (
@@ -12,7 +14,7 @@ from meshwright.sharding.rules import (
     reductions,
     views,
 )
-from meshwright.sharding.rules.registry import RULES
+from meshwright.sharding.rules.registry import RULES, RuleFunction
 
 __all__ = [
     "attention",
@@ -27,16 +29,32 @@ __all__ = [
 ]
 
 
+_VIEWS = "reshape permute expand select unbind slice narrow split_with_sizes detach alias"
+"""These give a view of a shard wherever they give one of the whole tensor."""
+
+
 def rule_for(op: Op) -> Rule:
-    if op.pinned or op.gives_size or not op.inputs or not op.results:
+    function = None if op.gives_size or not op.inputs or not (op.results or op.aliased) else _function(op)
+    if function is None:
         return Rule(op)
-    if op.mark:
-        return elementwise.elementwise(op, bytes_from=())
-    if function := RULES.get(op.target) or RULES.get(op.kind):
-        return function(op)
-    return elementwise.elementwise(op) if elementwise.is_tagged_pointwise(op) else Rule(op)
+    return function(op).in_place() if op.aliased else function(op)
 
 
 def has_rule(op: Op) -> bool:
-    known = op.mark or op.target in RULES or op.kind in RULES or elementwise.is_tagged_pointwise(op)
-    return bool(known) and not op.pinned
+    return _function(op) is not None
+
+
+def _function(op: Op) -> RuleFunction | None:
+    if op.pinned and (not op.aliased or op.is_random):
+        return None
+    if op.mark:
+        return functools.partial(elementwise.elementwise, bytes_from=())
+    names, name = [op.target, op.kind], op.kind.removeprefix("aten.")
+    if op.writes and name != op.kind:
+        # `add_` relates its dims as `add` does. The tensor of an `out=` is in no rule.
+        plain = op.kind.removesuffix("_")
+        names = [*names, op.target.replace(op.kind, plain), plain] if name.endswith("_") else []
+    elif not op.writes and op.aliased and op.aliased[0] < len(op.inputs) and name not in _VIEWS.split():
+        return None
+    pointwise = elementwise.elementwise if elementwise.is_tagged_pointwise(op) else None
+    return next((RULES[each] for each in names if each in RULES), pointwise)

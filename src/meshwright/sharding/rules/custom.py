@@ -22,7 +22,8 @@ def register_rule(op: Any, rule: str | Callable[..., str], *, summed: str | None
     The text has one operand per tensor argument and result. `...` stands for dims that broadcast, `_` for a
     dim that must stay whole, and `(h d)` for a dim made of two. A name that no result has stays whole, unless
     it is `summed`: then the operator must be a sum over it. `rule` may also be a function that makes the text
-    from the shapes of the tensor arguments.
+    from the shapes of the tensor arguments. An operator that writes in place is split only along names that
+    every tensor that it writes to has.
     """
     name = (
         op
@@ -41,7 +42,9 @@ def register_rule(op: Any, rule: str | Callable[..., str], *, summed: str | None
         text = rule if isinstance(rule, str) else rule(*(value.shape for value in called.inputs))
         _check(name, text, summed)
         text = _without_absent(text, called)
-        operands, results = (side.count(",") + 1 for side in text.split("->"))
+        operands, results = (side.count(",") + bool(side.strip()) for side in text.split("->"))
+        # The operand of a tensor without dims is empty.
+        operands, results = max(operands, 1), max(results, min(len(called.results), 1))
         if operands != len(called.inputs) or results != len(called.results):
             raise ShardingError(
                 f"{name} ({called.line}) takes {len(called.inputs)} tensors and returns "

@@ -19,7 +19,7 @@ def is_tagged_pointwise(op: Op) -> bool:
     "gelu silu mish relu6 elu celu selu leaky_relu hardtanh hardswish hardsigmoid log_sigmoid softplus "
     "special_expit special_erf rsub floor_divide multiply divide true_divide subtract negative absolute "
     "clip square __and__ __or__ __xor__ isfinite isclose zeros_like ones_like full_like fill copy polar "
-    "real imag resolve_conj resolve_neg dropout alpha_dropout"
+    "real imag resolve_conj resolve_neg dropout alpha_dropout zero __iand__ __ior__ __ixor__"
 )
 def elementwise(op: Op, **facts: Any) -> Rule:
     return labelled(op, [trailing(value.ndim) for value in op.tensors], **facts)

@@ -43,10 +43,7 @@ def index(op: Op) -> Rule:
     if any(entry.dtype in ("bool", "uint8") for entry in indices):
         return Rule(op)
     labels: list[Label] = [None if dim in dims else dim for dim in range(source.ndim)]
-    kept = [label for label in labels if label is not None]
-    # The indices' dims replace the indexed ones if those are adjacent, and come first otherwise.
-    at = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
-    result = [*kept[:at], *trailing(max(entry.ndim for entry in indices)), *kept[at:]]
+    result = _picked(labels, dims, trailing(max(entry.ndim for entry in indices)))
     rows = [labels, *(trailing(entry.ndim) for entry in indices), result]
     return labelled(op, rows, bytes_from=[len(op.inputs)])
 
@@ -61,3 +58,55 @@ def gather(op: Op) -> Rule:
     same = [each if source.shape[each] == index.shape[each] else None for each in range(source.ndim)]
     picked: list[Label] = [*same[:dim], "i", *same[dim + 1 :]]
     return labelled(op, [[*same[:dim], None, *same[dim + 1 :]], picked, picked], bytes_from=[2])
+
+
+@rule("index_copy index_add index_fill")
+def index_write(op: Op) -> Rule:
+    target = op.inputs[0]
+    if target.ndim == 0 or any(value.ndim not in (0, target.ndim) for value in op.inputs[2:]):
+        return Rule(op)
+    dims = [None if dim == op.get("dim") % target.ndim else dim for dim in range(target.ndim)]
+    rows = [dims, [None] * op.inputs[1].ndim, *(dims[: value.ndim] for value in op.tensors[2:])]
+    return labelled(op, rows, bytes_from=_written_part(op))
+
+
+@rule("scatter scatter_add scatter_reduce")
+def scatter(op: Op) -> Rule:
+    target = op.inputs[0]
+    if target.ndim == 0 or any(value.ndim != target.ndim for value in op.inputs):
+        return Rule(op)
+    # Like gather, it does not broadcast.
+    dims = [
+        dim if dim != op.get("dim") % target.ndim and all(v.shape[dim] == size for v in op.inputs) else None
+        for dim, size in enumerate(target.shape)
+    ]
+    return labelled(op, [dims] * len(op.tensors), bytes_from=_written_part(op))
+
+
+@rule("index_put")
+def index_put(op: Op) -> Rule:
+    target, *indices, values = op.inputs
+    dims = [dim for dim, entry in enumerate(op.get("indices")) if isinstance(entry, Value)]
+    labels: list[Label] = list(range(target.ndim))
+    if any(entry.dtype in ("bool", "uint8") for entry in indices):
+        if len(indices) > 1 or values.ndim:
+            return Rule(op)
+        return labelled(op, [labels, labels[dims[0] : dims[0] + indices[0].ndim], [], labels])
+    labels = [None if dim in dims else dim for dim in range(target.ndim)]
+    picked = _picked(labels, dims, [None] * max((entry.ndim for entry in indices), default=0))
+    if values.ndim > len(picked):
+        return Rule(op)
+    rows = [labels, *([None] * entry.ndim for entry in indices), picked[len(picked) - values.ndim :], labels]
+    return labelled(op, rows, bytes_from=_written_part(op))
+
+
+def _picked(labels: list[Label], dims: list[int], indices: list[Label]) -> list[Label]:
+    """The indices' dims replace the indexed ones if those are adjacent, and come first otherwise."""
+    kept = [label for label in labels if label is not None]
+    at = dims[0] if dims and dims[-1] - dims[0] == len(dims) - 1 else 0
+    return [*kept[:at], *indices, *kept[at:]]
+
+
+def _written_part(op: Op) -> range | None:
+    """In place, it touches no more of its target than it is given."""
+    return range(1, len(op.inputs)) if op.writes else None
