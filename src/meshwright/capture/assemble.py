@@ -35,7 +35,18 @@ class Recording:
 
     def decide(self, condition: Tensor) -> bool | None:
         """The truth of a tensor that derives from `examples` alone, by pure operators."""
-        needed, calls = {condition}, []
+        if (ops := self._derivation(condition)) is None:
+            return None
+        sources = self.examples | {each.value.name: each.tensor() for each in self.recorder.literals.values()}
+        value = _Converter(self.recorder.symbols).argument(condition)
+        self.branches.append(Branch(ops, value, is_true(ops, value, sources, self.recorder.symbols.sizes)))
+        return self.branches[-1].taken
+
+    def can_decide(self, tensor: Tensor) -> bool:
+        return self._derivation(tensor) is not None
+
+    def _derivation(self, result: Tensor) -> tuple[Op, ...] | None:
+        needed, calls = {result}, []
         for call in reversed(self.recorder.calls):
             writes_needed = {tensor.root for tensor in call.writes} & {tensor.root for tensor in needed}
             if writes_needed or needed.intersection(tensors_in(call.outputs)):
@@ -44,17 +55,13 @@ class Recording:
                 needed.update(tensors_in(call.args.values()))
                 calls.append(call)
         needed.difference_update(tensors_in(output for call in calls for output in call.outputs))
-        sources = self.examples | {each.value.name: each.tensor() for each in self.recorder.literals.values()}
+        sources = {*self.examples, *(tensor.name for tensor in self.recorder.literals)}
         convert, sizes = _Converter(self.recorder.symbols), self.recorder.symbols.sizes
         ops = tuple(convert.op(call, False) for call in reversed(calls))
         sizes_known = all(
             each.number in sizes for op in ops for leaf in op.leaves() for each in symbols(leaf)
         )
-        if not sizes_known or any(tensor.name not in sources for tensor in needed):
-            return None
-        value = convert.argument(condition)
-        self.branches.append(Branch(ops, value, is_true(ops, value, sources, sizes)))
-        return self.branches[-1].taken
+        return ops if sizes_known and all(tensor.name in sources for tensor in needed) else None
 
 
 def assemble(

@@ -8,29 +8,76 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import torch
 
-from meshwright.capture.graph import Graph
+from meshwright.capture.graph import Branch, Graph
 from meshwright.sharding.op import DEVICE, Complex, Constant, Items, Op, Value, from_name, resolve
 from meshwright.sharding.sizes import Sizes, Symbol, evaluate
 
+_MOST_VERDICTS = 1024
 
-def takes_same_branches(graph: Graph, inputs: Sequence[torch.Tensor], sizes: Sizes) -> bool:
+
+def takes_same_branches(
+    graph: Graph, inputs: Sequence[torch.Tensor], sizes: Sizes, on_host: dict[int, torch.Tensor] | None = None
+) -> bool:
+    """`on_host` keeps the inputs that were read from a device, by position, for the next graph to try."""
     if not graph.branches:
         return True
-    values = {literal.value.name: literal.tensor() for literal in graph.literals}
-    values |= {value.name: tensor for value, tensor in zip(graph.inputs, inputs)}
+    read = [index for index, value in enumerate(graph.inputs) if value.name in graph.branched_on]
+    key = tuple(sizes.items())
+    if not read and key in graph.verdicts:
+        return graph.verdicts[key]
+    values = {
+        each.value.name: each.tensor() for each in graph.literals if each.value.name in graph.branched_on
+    }
+    on_host = {} if on_host is None else on_host
+    unread = [index for index in read if not inputs[index].is_cpu and index not in on_host]
+    on_host.update(zip(unread, _copied_to_host([inputs[index] for index in unread])))
+    values |= {graph.inputs[index].name: on_host.get(index, inputs[index]) for index in read}
+    known = dict(sizes)
     # A later condition may only be computable where the earlier ones hold.
-    return all(
-        is_true(branch.ops, branch.condition, values, sizes) == branch.taken for branch in graph.branches
-    )
+    verdict = all(_truth(each.ops, each.condition, values, known) == each.taken for each in graph.branches)
+    if not read and len(graph.verdicts) < _MOST_VERDICTS:
+        graph.verdicts[key] = verdict
+    return verdict
+
+
+def _copied_to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """In one transfer, since each makes the host wait for the device."""
+    if len(tensors) < 2 or len({each.device for each in tensors}) > 1:
+        return [each.cpu() for each in tensors]
+    joined = torch.cat([each.reshape(-1).long() for each in tensors]).cpu()
+    parts = joined.split_with_sizes([each.numel() for each in tensors])
+    return [part.to(each.dtype).view(each.shape) for part, each in zip(parts, tensors)]
+
+
+def distinct_branches(branches: Sequence[Branch]) -> tuple[Branch, ...]:
+    """A model that makes a mask for each kind of layer asks the same question each time."""
+    distinct: dict[bytes, Branch] = {}
+    for branch in branches:
+        results = (value for op in branch.ops for value in op.results)
+        numbered = {value: Value(f"#{index}", (), "") for index, value in enumerate(results)}
+
+        def renamed(value: Value, numbered: Mapping[Value, Value] = numbered) -> Value:
+            return numbered.get(value, value)
+
+        form = [(op.target, op.map_inputs(renamed).args) for op in branch.ops], renamed(branch.condition)
+        distinct.setdefault(msgspec.msgpack.encode(form), branch)
+    return tuple(distinct.values())
 
 
 def is_true(ops: Sequence[Op], condition: Value, sources: Mapping[str, torch.Tensor], sizes: Sizes) -> bool:
     """Runs the few operators that lead to a condition, on the CPU."""
-    values, known = dict(sources), dict(sizes)
+    return _truth(ops, condition, dict(sources), dict(sizes))
+
+
+def _truth(
+    ops: Sequence[Op], condition: Value, values: dict[str, torch.Tensor], sizes: dict[int, int]
+) -> bool:
     for op in ops:
-        run_op(op, values, known)
+        if op.gives_size or any(value.name not in values for value in op.results):
+            run_op(op, values, sizes)
     return bool(values[condition.name])
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from meshwright.capture.autocast import autocast_dtype
 from meshwright.capture.branches import takes_same_branches
 from meshwright.capture.graph import Graph
 from meshwright.capture.tree import LAYOUTS, Flattener
@@ -64,7 +64,8 @@ class Arguments:
         """Whether autograd records the call."""
         self.mode = 0
         """A digest of which parts of the model are in training mode, and which parameters are frozen."""
-        self.autocast = torch.get_autocast_dtype(device_type) if _is_autocast_on(device_type) else None
+        self.autocast = autocast_dtype(device_type)
+        self._on_host: dict[int, torch.Tensor] = {}
 
     def kind(self) -> Hashable:
         """Calls of one kind differ at most in their sizes and their tensors' values."""
@@ -79,7 +80,8 @@ class Arguments:
     def sizes_for(self, graph: Graph) -> dict[int, int] | None:
         """The value of each symbol of a graph of this kind of call, or None if it does not serve this one."""
         sizes = graph.sizes_in(self.whole_shapes(), self.counters)
-        return sizes if sizes is not None and takes_same_branches(graph, self.tensors, sizes) else None
+        serves = sizes is not None and takes_same_branches(graph, self.tensors, sizes, self._on_host)
+        return sizes if serves else None
 
     def whole_shapes(self) -> list[Shape]:
         return [whole_shape(tuple(t.shape), layout or ()) for t, layout in zip(self.tensors, self.layouts)]
@@ -89,9 +91,3 @@ def batched(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, bool]]:
     """Each tensor, and whether it has as many rows as the first one that has any dims."""
     rows = next((tensor.shape[:1] for tensor in tensors if tensor.ndim), None)
     return [(tensor, tensor.shape[:1] == rows) for tensor in tensors]
-
-
-def _is_autocast_on(device_type: str) -> bool:
-    with contextlib.suppress(RuntimeError):  # a device type that autocast does not know
-        return torch.is_autocast_enabled(device_type)
-    return False

@@ -17,6 +17,7 @@ import torch
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils import checkpoint
 
+from meshwright.capture.autocast import autocast_dtype, switch_of
 from meshwright.capture.effects import tensors_in
 from meshwright.capture.recorder import Recorder, current_recorder
 from meshwright.errors import CaptureError
@@ -123,7 +124,7 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     plain = [
         [] if isinstance(e, torch.Tensor) else [name_of(e)] if isinstance(e, torch.dtype) else e for e in args
     ]
-    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    autocast = autocast_dtype(switch_of(recorder.device_type))
     named = {"name": _name(function), "arguments": json.dumps(plain), "autocast": autocast, "tensors": before}
     made = iter(
         recorder.opaque(

@@ -85,6 +85,8 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
     """Where the model first normalises by the statistics of a batch."""
     checkpoints: bool = False
     """The model uses `torch.utils.checkpoint`, and so asks for recomputation."""
+    device_type: str = "cpu"
+    """Whose branches and autocast rules the model took, as torch names it."""
 
     @functools.cached_property
     def needs_gradient(self) -> frozenset[str]:
@@ -96,6 +98,17 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
             if op.kind != "aten.detach" and any(value.name in names for value in op.inputs):
                 names.update(value.name for value in op.results if value.name in floats)
         return frozenset(names)
+
+    @functools.cached_property
+    def branched_on(self) -> frozenset[str]:
+        """The tensors whose values decide whether the graph serves a call."""
+        used = (value for branch in self.branches for op in branch.ops for value in op.inputs)
+        return frozenset(value.name for value in (*used, *(branch.condition for branch in self.branches)))
+
+    @functools.cached_property
+    def verdicts(self) -> dict[tuple[tuple[int, int], ...], bool]:
+        """Whether the branches go the captured way, by the sizes met so far, if they read no input."""
+        return {}
 
     @functools.cached_property
     def weightlike(self) -> frozenset[str]:

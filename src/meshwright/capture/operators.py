@@ -26,6 +26,9 @@ def fake_result(operator: Any, named: dict[str, Any], positional: int) -> Any:
         return named["self"].new_empty(
             named["self"].shape[0], named["mat2"].shape[2], dtype=named.get("out_dtype")
         )
+    if operator is aten.histc.default:
+        # Fakes are CPU tensors to torch, and accelerators also count whole numbers.
+        return named["self"].new_empty(named.get("bins", 100))
     if operator._opname in _CLASS_LOSSES and named.get("reduction") == 0:
         # With symbolic sizes, torch's gives a scalar.
         scores = named["self"]

@@ -12,7 +12,11 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_map_only
 
 from meshwright.capture.fakes import CPU, Fakes
@@ -85,13 +89,17 @@ class Recorder(TorchDispatchMode):
         self.mesh, self.train, self.chunk = mesh, train, 0
         self.owners: tuple[int, ...] = ()
         self.batch_norm, self.checkpoints = "", False
-        self._spreads_batch = spreads_batch
+        self.spreads_batch = spreads_batch
         self.symbols = Symbols(fixed_sizes)
         self.fakes = Fakes(self.symbols)
         self.calls: list[Call] = []
         self.literals: dict[Tensor, Literal] = {}
         self.decide: Callable[[Tensor], bool | None] = lambda condition: None
         """The truth of a tensor in the captured call, where a graph can check it in later calls."""
+        self.can_decide: Callable[[Tensor], bool] = lambda tensor: False
+        """Whether `decide` can tell of a condition on this tensor."""
+        self.device_type = "cpu"
+        """Of the device that the model is shown."""
         self._module_paths = module_paths
         self._tensors: dict[int, tuple[torch.Tensor, Tensor]] = {}
         self._fakes_of_real: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -174,7 +182,7 @@ class Recorder(TorchDispatchMode):
             return args[0]
         if operator is aten.batch_norm.default and named["training"]:
             self.note_batch_norm()
-        if spelled_out := with_plain_sums(operator, named, self._spreads_batch):
+        if spelled_out := with_plain_sums(operator, named, self.spreads_batch):
             with self:
                 return spelled_out()
         if self.train and not torch.is_grad_enabled() and torch.Tag.inplace_view not in operator.tags:
@@ -193,7 +201,7 @@ class Recorder(TorchDispatchMode):
         call.chunk, call.owners = self.chunk, self.owners
         check_squeeze(operator, named, call.line)
         call.is_random = is_random(operator, named)
-        call.draws_by_shard = self._spreads_batch and operator._opname in _DRAWS_BY_SHARD
+        call.draws_by_shard = self.spreads_batch and operator._opname in _DRAWS_BY_SHARD
         learns = any(self.tensor(fake).learns for fake in fakes)
 
         result, aliases = self.fakes.run(operator, named, len(args), fakes)
@@ -279,8 +287,8 @@ class Recorder(TorchDispatchMode):
 
 
 def current_recorder() -> Recorder | None:
-    mode = _get_current_dispatch_mode()
-    return mode if isinstance(mode, Recorder) else None
+    """That of this thread, while the model's code runs. None while the recorder itself is at work."""
+    return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder)), None)
 
 
 def _leaves(named: dict[str, Any]) -> list[Any]:

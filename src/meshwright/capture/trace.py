@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import operator
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
 import torch
 
 from meshwright.capture.assemble import Recording, assemble
+from meshwright.capture.branches import distinct_branches
 from meshwright.capture.call import Arguments
-from meshwright.capture.fakes import CPU
 from meshwright.capture.functions import keeping_backwards
 from meshwright.capture.graph import Graph
+from meshwright.capture.libraries import adapting_libraries
 from meshwright.capture.pins import named_arguments, pin
 from meshwright.capture.recorder import Recorder
 from meshwright.capture.refusals import (
@@ -29,6 +32,7 @@ from meshwright.capture.refusals import (
 )
 from meshwright.capture.snapshot import Snapshot
 from meshwright.capture.sums import cumulative_averages
+from meshwright.capture.target import Target
 from meshwright.capture.tree import Builder, Flattener, members
 from meshwright.errors import CaptureError, ShardingError
 from meshwright.sharding.mark import Spec
@@ -51,12 +55,35 @@ class Setting:
     fixed_sizes: bool = False
     spreads_batch: bool = False
     """Dropout and batch norm are recorded so that they can be split, as training on several ranks needs."""
+    device_type: str = "cpu"
+    """Of the device that the graph will run on. It need not be present."""
 
 
 def capture(
     module: torch.nn.Module, forward: Callable[..., Any], arguments: Arguments, setting: Setting
 ) -> Graph:
     """The graph of `forward`, which computes with the weights of `module`. The module is left as it was."""
+    try:
+        return _capture(module, forward, arguments, setting)
+    except CaptureError as error:
+        if setting.device_type == "cpu" or arguments.autocast:
+            raise
+        # Models often keep plain operators for the CPU beside a hand-written kernel, and those run anywhere.
+        try:
+            graph = _capture(module, forward, arguments, replace(setting, device_type="cpu"))
+        except CaptureError:
+            raise error from None
+        warnings.warn(
+            f"What the model does on {setting.device_type} cannot be captured, so it takes the branches that "
+            f"it takes on a CPU. {error}",
+            stacklevel=1,
+        )
+        return graph
+
+
+def _capture(
+    module: torch.nn.Module, forward: Callable[..., Any], arguments: Arguments, setting: Setting
+) -> Graph:
     require_shapes(module)
     if setting.train:
         refuse_backward_hooks(module)
@@ -83,7 +110,7 @@ def capture(
             setting = replace(setting, fixed_sizes=True)
         finally:
             before.restore()
-    return capture(module, forward, arguments, setting)
+    return _capture(module, forward, arguments, setting)
 
 
 def module_kinds(module: torch.nn.Module) -> dict[str, str]:
@@ -109,6 +136,7 @@ def _trace(
         setting.fixed_sizes,
         setting.spreads_batch,
     )
+    recorder.device_type, target = setting.device_type, Target(setting.device_type, recorder)
     sources = {f"input:{index}": each for index, each in enumerate(arguments.tensors)} | dict(
         module.named_parameters()
     )
@@ -124,7 +152,7 @@ def _trace(
             )
         ]
         counters = [recorder.symbols.of_argument(count, "counter") for count in arguments.counters]
-        builder = Builder(inputs, [], CPU, counters, arguments.objects)
+        builder = Builder(inputs, [], target.device, counters, arguments.objects)
         args, kwargs = builder.build(arguments.tree)
         examples = {
             recorder.tensor(fake).name: real
@@ -143,17 +171,19 @@ def _trace(
         )
         for tensor in (*recording.inputs, *parameters):
             tensor.learns = tensor.name in trainable
-        recorder.decide = recording.decide
+        recorder.decide, recorder.can_decide = recording.decide, recording.can_decide
         contents = [members(each) for each in builder.objects]
         state = Snapshot(module)
         with (
             explained(),
             watching_unrecorded_work(recorder),
-            _like_eager(arguments),
+            _like_eager(),
+            adapting_libraries(),
             keeping_backwards(),
             cumulative_averages(module, recorder.note_batch_norm),
             recorder.fakes.mode,
             recorder,
+            target.shown(arguments.autocast),
             torch.set_grad_enabled(setting.train),
         ):
             named = dict(module.named_parameters(remove_duplicate=False)) | named_arguments(
@@ -162,19 +192,22 @@ def _trace(
             pin(recorder, named, setting.pins, strict=setting.whole_shapes is None)
             result = forward(*args, **kwargs)
         changed = undo_tensor_assignments(state, recorder)
-        flat = Flattener(for_result=True)
+        flat = Flattener(for_result=True, is_on_host=target.is_on_host)
         flat.know(builder.objects)
         tree = flat.describe(result)
         altered = [
             index for index, each in enumerate(builder.objects) if not _same(contents[index], members(each))
         ]
         updates = [(i, flat.contents(builder.objects[i])) for i in altered if not arguments.is_state(i)]
-        gathered = len(flat.leaves)
+        gathered, flat.is_on_host = len(flat.leaves), None  # state stays where the next call needs it
         updates += [(i, flat.contents(builder.objects[i])) for i in altered if arguments.is_state(i)]
         outputs = [recorder.tensor(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in flat.leaves]
         loss = loss_in(result)
         loss_index = next((i for i, leaf in enumerate(flat.leaves) if leaf is loss and setting.train), None)
-        return assemble(recording, outputs, range(gathered, len(outputs)), tree, updates, loss_index), changed
+        graph = assemble(recording, outputs, range(gathered, len(outputs)), tree, updates, loss_index)
+        return msgspec.structs.replace(
+            graph, device_type=setting.device_type, branches=distinct_branches(graph.branches)
+        ), changed
 
 
 def loss_in(result: Any) -> Any:
@@ -234,16 +267,13 @@ def refresh_recurrent_layers(module: torch.nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def _like_eager(arguments: Arguments) -> Iterator[None]:
-    """Autocast's casts become operators of the graph. Whole-layer kernels would hide what to split."""
+def _like_eager() -> Iterator[None]:
+    """Whole-layer kernels would hide what to split."""
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         # Views of tensors from outside could not be tracked in inference mode, and nothing needs them to be.
-        with (
-            torch._C._AutoDispatchBelowADInplaceOrView(),
-            torch.autocast("cpu", arguments.autocast, enabled=bool(arguments.autocast), cache_enabled=False),
-        ):
+        with torch._C._AutoDispatchBelowADInplaceOrView():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)

@@ -3,6 +3,7 @@
 A description is nested tuples of plain data, so it can be compared, stored and sent to other ranks:
 
     ("leaf", i)                      the i-th tensor; in a result also a size
+    ("host", leaf)                   in a result, a tensor that the model left on the CPU
     ("counter", i)                   the i-th whole number that changes from call to call
     ("plain", value)                 None, a bool, an int or a string
     ("float" | "torch", text)        a float; a dtype or the like
@@ -25,6 +26,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from meshwright.capture.device_names import AbsentDevice
 from meshwright.capture.fingerprint import fingerprint
 from meshwright.errors import CaptureError
 from meshwright.sharding.op import from_name, name_of
@@ -46,6 +48,7 @@ class Flattener:
 
     is_counter: Callable[[object, str], bool] | None = None
     for_result: bool = False
+    is_on_host: Callable[[torch.Tensor], bool] | None = None
     leaves: list[Any] = field(default_factory=list)
     counters: list[int] = field(default_factory=list)
     objects: list[Any] = field(default_factory=list)
@@ -62,13 +65,14 @@ class Flattener:
         if kind in _PLAIN:
             # True equals 1, but the two must not share a graph.
             return ("plain", item, "bool") if kind is bool else ("plain", item)
-        if seen := self._seen.get(id(item)):
-            return seen
-        if isinstance(item, _SYMBOLIC):
+        seen = self._seen.get(id(item))
+        if not seen and isinstance(item, _SYMBOLIC):
             self.leaves.append(item)
-            leaf = self._seen[id(item)] = ("leaf", len(self.leaves) - 1)
-            return leaf
-        if kind is torch.device:
+            seen = self._seen[id(item)] = ("leaf", len(self.leaves) - 1)
+        if seen:
+            is_on_host = self.is_on_host and isinstance(item, torch.Tensor) and self.is_on_host(item)
+            return ("host", seen) if is_on_host else seen
+        if kind is torch.device or kind is AbsentDevice:
             return ("device",)
         if isinstance(item, float):
             return ("float", repr(float(item)))
@@ -123,6 +127,8 @@ class Builder:
         match tree[0]:
             case "leaf":
                 return self.leaves[tree[1]]
+            case "host":
+                return self.build(tree[1]).cpu()
             case "plain":
                 return tree[1]
             case "seen":

@@ -33,6 +33,8 @@ class Verification:
     gradient_error: float
     """Both are the largest on any rank, relative to the element's size plus a typical one."""
     tolerance: float
+    device_type: str = "cpu"
+    """What the plan is for. Both models run on the CPU, and take the branches that they take there."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -40,6 +42,8 @@ class Verification:
     def __str__(self) -> str:
         errors = f"outputs differ by {self.output_error:.1e} and gradients by {self.gradient_error:.1e}"
         errors += f" (tolerance {self.tolerance:.0e})"
+        if self.device_type != "cpu":
+            errors += f", on the CPU with the layouts planned for {self.device_type}"
         if self.ok:
             return f"The split model equals one device: {errors}."
         if self.operator is None:
@@ -118,4 +122,4 @@ def verify_plan(
         ran = Plan(results[0][2].placed, plan._costs)
         operator = first_divergence(ran, module, copy_of_call(args, kwargs)[2], limit)
     torch.set_rng_state(random_state)
-    return Verification(ok, operator, output_error, gradient_error, limit)
+    return Verification(ok, operator, output_error, gradient_error, limit, plan.device_type)

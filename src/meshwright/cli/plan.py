@@ -146,4 +146,6 @@ def _document(summary: "Summary") -> dict[str, Any]:
     from meshwright.report.words import fits
 
     keys = ("peak_bytes", "param_bytes", "limit_bytes", "step_seconds", "communication_seconds", "notes")
-    return {"fits": fits(summary)} | {key: getattr(summary, key) for key in keys}
+    return {"fits": fits(summary), "device_type": summary.device_type} | {
+        key: getattr(summary, key) for key in keys
+    }

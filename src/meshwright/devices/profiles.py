@@ -21,7 +21,7 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """Rates that one rank can reach in practice. Link rates are for one direction."""
 
     name: str
@@ -40,6 +40,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     """What the collective library reserves for each group of ranks."""
     peer_bytes_per_second: _Rate | None = None
     """Where devices are wired in pairs and not through a switch: the rate to any one other device."""
+    device_type: Annotated[str, msgspec.Meta(pattern=r"^[a-z]+$")] | None = None
+    """As torch names it, such as "cuda" or "npu". A plan is captured for it; without one, for the CPU."""
 
 
 _GIB, _TIB = 2**30, 2**40
@@ -76,6 +78,7 @@ def _from_peaks(
         operator_seconds=5e-6,
         bytes_per_group=HCCL_GROUP_BYTES if name.startswith("ascend") else 0,
         peer_bytes_per_second=peer_gb and 0.7 * peer_gb * 1e9,
+        device_type="npu" if name.startswith("ascend") else "cuda",
     )
 
 

@@ -79,8 +79,10 @@ def load(
     model_class: Any = None,
     shown: bool = False,
     compile: bool = False,
+    rehearsed_on: str | None = None,
     **options: Any,
 ) -> Any:
+    """`rehearsed_on` is the device type to capture for, if these ranks only rehearse a job that has it."""
     for name, size in (("batch", batch), ("seq", seq)):
         if size is not None and (not isinstance(size, int) or size < 1):
             raise PlanError(f"{name}={size!r} is not a size. Use a whole number from 1 up.")
@@ -111,8 +113,8 @@ def load(
     with progress.stage(f"Reading {repository.name}"):
         model, sources, lora = world.together(prepare)
     planner = planner_for(world, model, mesh, parsed)
-    planner.progress = progress
-    planner.key = _key(model, world) if world.rank == 0 else None
+    planner.progress, planner.device_type = progress, rehearsed_on or planner.device_type
+    planner.key = _key(model) if world.rank == 0 else None
     parts = shard_of(mesh, parsed.execution(mesh).data_axes or (), world.rank)[1]
     if parsed.train:
         kwargs = training_inputs(model, batch * parts if batch else max(world.size, 2), seq)
@@ -183,11 +185,11 @@ def _example_inputs(model: Any, batch: int, tokens: int) -> dict[str, torch.Tens
     return {name: torch.zeros(batch, tokens, dtype=torch.long) for name in names}
 
 
-def _key(model: Any, world: World) -> str | None:
+def _key(model: Any) -> str | None:
     """Besides the model's code and state, transformers' behaviour depends on these."""
     switches = sorted((name, value) for name, value in os.environ.items() if name.startswith("TRANSFORMERS_"))
     attention = model.config._attn_implementation
     registered = [table.get(attention) for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)]
     unread = [getattr(part, name, None) for part in model.modules() for name in STATE.unread]
     digest = installed_fingerprint((model, registered), unread)
-    return digest and repr((digest, version("transformers"), switches, world.device.type))
+    return digest and repr((digest, version("transformers"), switches))

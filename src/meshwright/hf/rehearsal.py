@@ -11,6 +11,7 @@ import msgspec
 import torch
 
 from meshwright.checking.threads import run_ranks
+from meshwright.devices.registry import vendor
 from meshwright.distributed.world import World
 from meshwright.hf import pretrained, skeleton
 from meshwright.hf.repository import Repository
@@ -57,7 +58,10 @@ def rehearse(
             model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, num_beams=1, **lengths)
 
     with tempfile.TemporaryDirectory() as scratch:
-        if kind != "cpu":  # these ranks are on the CPU, and must split the model as the job's will
+        if (
+            kind != "cpu"
+        ):  # these ranks are on the CPU, and must capture and split the model as the job's will
+            options["rehearsed_on"] = vendor(kind).torch_type
             options["hardware"] = Path(scratch, "accelerator.json")
             options["hardware"].write_bytes(msgspec.json.encode(ACCELERATOR))
         with Progress(shown=True).stage("Finding the programs of each rank"):

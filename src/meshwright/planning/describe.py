@@ -116,6 +116,7 @@ def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Sum
     return Summary(
         mesh=mesh,
         hardware=tuple(each.name for each in costs.hardware),
+        device_type=graph.device_type,
         train=graph.train,
         memory={part: by_rank(mesh, sizes.tolist()) for part, sizes in used.parts.items()},
         peak_bytes=by_rank(mesh, used.peak.tolist()),

@@ -15,7 +15,7 @@ import torch
 from meshwright import cache, products
 from meshwright.devices.profiles import Profile
 
-_METHOD = 3
+_METHOD = 4
 """Part of the cache key: raise it when the measurement changes."""
 _SECONDS_PER_RATE = 0.04
 _ONE_HOST = 1 << 20
@@ -57,6 +57,7 @@ def _measure(device: torch.device) -> Profile:
             network_bytes_per_second=1e9 if is_cpu else 2e10,
             collective_seconds=1e-5 if is_cpu else 2e-5,
             devices_per_host=_ONE_HOST,
+            device_type=device.type,
         )
 
 

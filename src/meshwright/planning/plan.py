@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from meshwright.capture.adapters import adapted
+from meshwright.capture.autocast import autocast_dtype
 from meshwright.capture.call import Arguments, State, batched
 from meshwright.capture.tree import Builder, Flattener
 from meshwright.errors import PlanError
@@ -45,6 +46,11 @@ class Plan:
     @property
     def mesh(self) -> Mesh:
         return self._costs.mesh._given
+
+    @property
+    def device_type(self) -> str:
+        """What the model was captured for, as torch names it: "cpu", "cuda", "npu" and so on."""
+        return self._placed.graph.device_type
 
     @property
     def format_mode(self) -> str:
@@ -125,10 +131,14 @@ def plan_with_state(
     parsed, module = Options.parse(mesh, **options), as_module(model)
     if adapter is not None:
         module = adapted(module, adapter, parsed.train).get_base_model()
-    planner = Planner(module, module.forward, mesh, parsed, parsed.hardware or (this_machine(),))
+    hardware = parsed.hardware or (this_machine(),)
+    device_type = hardware[mesh.ranks.index(min(mesh.ranks)) % len(hardware)].device_type or "cpu"
+    planner = Planner(module, module.forward, mesh, parsed, hardware, device_type=device_type)
     data_axes = parsed.execution(mesh).data_axes or ()
     args, kwargs = _repeated((args, kwargs or {}), math.prod(mesh.shape[axis] for axis in data_axes))
-    call = Arguments(args, kwargs, state, "cpu", parsed.train)
+    call = Arguments(args, kwargs, state, device_type, parsed.train)
+    # Without the device, the CPU's autocast is the only one that can be switched on.
+    call.autocast = call.autocast or autocast_dtype("cpu")
     placed = planner.search(call, call, None)
     return Plan(placed, planner.costs(placed.graph), parsed.memory, parsed.pins)
 

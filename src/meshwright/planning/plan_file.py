@@ -27,7 +27,9 @@ class Contents(msgspec.Struct, frozen=True):
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    _FORMAT.write(path, contents)
+    # The graph has the device type, and the first release refuses a profile with a key that it does not know.
+    rates = tuple(msgspec.structs.replace(each, device_type=None) for each in contents.hardware)
+    _FORMAT.write(path, msgspec.structs.replace(contents, hardware=rates))
 
 
 def read(path: str | os.PathLike[str]) -> Contents:

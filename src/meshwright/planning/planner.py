@@ -47,6 +47,8 @@ class Planner:
     key: str | None = None
     """A digest of all that decides the model's graphs. Without one, only the search is cached."""
     progress: Progress = field(default_factory=Progress)
+    device_type: str = "cpu"
+    """What the model is captured for."""
 
     def search(self, example: Arguments, largest: Arguments, free_bytes: Sequence[int] | None) -> Placed:
         """The fastest plan for calls like `example` that fits calls as large as `largest`."""
@@ -83,8 +85,9 @@ class Planner:
                     raise CaptureError(
                         f"This call writes to {value.name}, which is split. Plan with such a call."
                     )
-            if graph == searched.graph and sources == searched.sources:
-                return searched
+            planned = msgspec.structs.replace(searched.graph, device_type=graph.device_type)
+            if graph == planned and sources == searched.sources:
+                return searched.replace(graph=graph)
             return follow(searched, graph, sources, costs)
 
         key = (searched.sources, searched.proportions, searched.execution, self.options, part)
@@ -114,14 +117,14 @@ class Planner:
                 {} if part else self.options.pins,
                 shapes if searched else None,
                 spreads_batch=self.options.train and self.mesh.size > 1,
+                device_type=self.device_type,
             )
             forward = self.module.get_submodule(part).forward if part else self.forward
             return capture(self.module, forward, call, setting)
 
     def _cached(self, model: str, key: object, call: Arguments, make: Callable[[], Placed]) -> Placed:
-        name = repr(
-            (_versions(), fingerprint(USERS_RULES), model, self.mesh, self.hardware, key, call.kind())
-        )
+        job = (self.mesh, self.hardware, self.device_type)
+        name = repr((_versions(), fingerprint(USERS_RULES), model, job, key, call.kind()))
         with cache.entry("plans", name) as entry:
             stored = msgspec.msgpack.decode(entry.read() or b"\x90", type=list[bytes])
             for data in stored:
@@ -129,7 +132,8 @@ class Planner:
                 if call.sizes_for(placed.graph) is not None:
                     return placed
             placed = make()
-            entry.write(msgspec.msgpack.encode([*stored, placed.encode()][-_MOST_GRAPHS_OF_A_KIND:]))
+            if placed.graph.device_type == self.device_type:  # or else the next run would not be warned
+                entry.write(msgspec.msgpack.encode([*stored, placed.encode()][-_MOST_GRAPHS_OF_A_KIND:]))
             return placed
 
 

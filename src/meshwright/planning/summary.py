@@ -71,6 +71,8 @@ class Summary:
     replicated: list[Replicated]
     notes: list[str]
     """Such as that the search ran out of time."""
+    device_type: str = ""
+    """What the model was captured for."""
 
     @property
     def step_seconds(self) -> float:

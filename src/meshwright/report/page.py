@@ -32,7 +32,10 @@ def render(summary: Summary, title: str) -> str:
     header = tag(
         "header",
         tag("h1", words.verdict(summary), class_=_VERDICT_CLASSES[words.fits(summary)]),
-        tag("p", f"{title} on {words.devices(summary)}. All figures are estimates."),
+        tag(
+            "p",
+            f"{title} on {words.devices(summary)}. All figures are estimates.{words.captured_for(summary)}",
+        ),
         (tag("p", note, class_="note") for note in summary.notes),
     )
     sections = (

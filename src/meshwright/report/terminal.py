@@ -34,6 +34,7 @@ def _verdict(summary: Summary, title: str) -> Iterator[Text]:
     yield _line(
         f"Compute {words.seconds(compute)}, communication {words.seconds(communication)} "
         f"({words.share(communication, summary.step_seconds)}). All figures are estimates."
+        + words.captured_for(summary)
     )
     for note in summary.notes:
         yield _line(f"Note: {note}", "yellow")

@@ -37,6 +37,11 @@ def devices(summary: Summary) -> str:
     return f"{kinds} as {','.join(f'{name}={size}' for name, size in zip(mesh.names, mesh.shape))}"
 
 
+def captured_for(summary: Summary) -> str:
+    """A sentence, with a space before it."""
+    return f" Captured for {summary.device_type}." if summary.device_type else ""
+
+
 def seconds(amount: float) -> str:
     for scale, unit in ((1, "s"), (1e-3, "ms"), (1e-6, "us")):
         if amount >= scale * 0.9995 or unit == "us":

@@ -130,7 +130,9 @@ def planner_for(
     world.require_same("model, mesh or options", (mesh, options, shapes))
     own = measured or (CPU_CORE if world.device.type == "cpu" else ACCELERATOR)
     own = msgspec.structs.replace(own, bytes_per_group=HCCL_GROUP_BYTES) if world.chip else own
-    return Planner(module, module.forward, mesh, options, options.hardware or (own,))
+    return Planner(
+        module, module.forward, mesh, options, options.hardware or (own,), device_type=world.device.type
+    )
 
 
 def search_once(world: World, planner: Planner, example: Arguments, largest: Arguments) -> Placed:
