@@ -34,6 +34,10 @@ CASES = {
     "baddbmm": (torch.baddbmm, "b 1 n, b m k, b k n"),
     "einsum": (lambda x, y: torch.einsum("...ik,kjl->...ji", x, y), "a i k, k j l"),
     "einsum_diagonal": (lambda x: torch.einsum("aii->ai", x), "a i i"),
+    "solve_triangular": (
+        lambda a, b: torch.linalg.solve_triangular(a, b, upper=False, unitriangular=True),
+        "a 1 n n, a b n k",
+    ),
     "grouped_mm": (
         lambda x, w: F.grouped_mm(x.float(), w.float().mT, offs=torch.tensor([1, 5], dtype=torch.int32)),
         "5 4k, 2 4n 4k",
@@ -100,6 +104,8 @@ CASES = {
     "permute": (lambda x: (x.permute(2, 0, 1), x.mT, x.movedim(0, -1)), "a b c"),
     "expand": (lambda x, y: x.expand_as(y), "a 1, b a c"),
     "repeat": (lambda x: (x.repeat(2, 1, 3), x.repeat_interleave(3, 1)), "a b"),
+    "repeat_to_size": (lambda x: x.repeat_interleave(3, 1, output_size=3 * x.shape[1]), "a b"),
+    "tensor_split": (lambda x: (*x.tensor_split([1], 1), *x.tensor_split(2)), "a b c"),
     "select_stack": (lambda x: (x[:, 1], torch.stack(x.unbind(2), 1)), "a b 3"),
     "slice": (lambda x: (x[:, 1:], x[..., ::2] * x[..., 1::2]), "a b 2c"),
     "fused": (lambda x: [p.unflatten(1, (3, -1)) for p in (x[:, :12], x[:, 12:18], x[:, 18:])], "a 64"),

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from meshwright.capture.recorder import Call, Tensor
 from meshwright.sharding.op import Op
@@ -51,7 +52,7 @@ def settle_writes(
     settled, pinned = [], set()
     for call in calls:
         if call.writes and call.writes[0].root not in shared:
-            call = replace(call, operator=_functional(call), writes=[])
+            call = _as_copy(call) or replace(call, operator=_functional(call), writes=[])
         is_view = any(tensor.base in shared for tensor in tensors_in(call.outputs))
         if call.writes or _draws_whole(call) or not call.outputs or is_view:
             pinned.add(call)
@@ -104,8 +105,7 @@ def _own(call: Call, tensor: Tensor) -> list[Call]:
     """Lets `call` run in any way: it now gives a new tensor, which is copied in `tensor`'s memory order."""
     value = replace(tensor, name=f"{tensor.name}:value")
     call.outputs = [value if output is tensor else output for output in call.outputs]
-    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in tensor.strides]
-    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    order = _memory_order(tensor)
     if order == sorted(order):
         return [_beside(call, aten.clone.default, {"self": value, **_CONTIGUOUS}, tensor)]
     turned = replace(value, name=f"{tensor.name}:turned", shape=tuple(tensor.shape[dim] for dim in order))
@@ -118,8 +118,25 @@ def _own(call: Call, tensor: Tensor) -> list[Call]:
     ]
 
 
+def _memory_order(tensor: Tensor) -> list[int]:
+    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in tensor.strides]
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
 def _beside(call: Call, operator: Any, args: dict[str, Any], result: Tensor) -> Call:
     return Call(operator, args, [result], call.module, call.line, chunk=call.chunk)
+
+
+def _as_copy(call: Call) -> Call | None:
+    """`copy_` reads nothing of its target, so the tensor that it fills need not be made, or be split."""
+    if call.operator is not aten.copy_.default or not isinstance(source := call.args["src"], Tensor):
+        return None
+    target = call.args["self"]
+    is_contiguous = _memory_order(target) == list(range(len(target.shape)))
+    if target.learns or not (is_contiguous and statically_known_true(sym_eq(source.shape, target.shape))):
+        return None
+    args = {"self": source, "dtype": target.dtype, **_CONTIGUOUS}
+    return replace(call, operator=aten._to_copy.default, args=args, writes=[])
 
 
 def _functional(call: Call) -> Any:

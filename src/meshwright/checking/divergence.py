@@ -17,9 +17,10 @@ from meshwright.lowering.gradients import DifferentiableGroup
 from meshwright.lowering.localize import localize
 from meshwright.planning.placed import Choice, Placed
 from meshwright.planning.plan import Plan
+from meshwright.planning.writes import tied_inputs
 from meshwright.sharding.dist_op import DistOp
 from meshwright.sharding.layout import is_whole, replicated
-from meshwright.sharding.op import Op
+from meshwright.sharding.op import Op, Value
 
 
 def first_divergence(
@@ -45,16 +46,22 @@ def _error(
 ) -> float:
     mesh, operands = plan._costs.mesh._renumbered(), tuple(dict.fromkeys(op.inputs))
     learning = frozenset(value.name for value in operands) & plan._placed.graph.needs_gradient
+    # What it writes to or views is first copied into memory that is laid out as it needs.
+    tied = {op.inputs[slot]: choice[slot] for slot in tied_inputs(op, plan._placed.graph.written)}
+    copies = {value: Value(f"{value.name}:memory", value.shape, value.dtype) for value in tied}
+    ops = [Op("aten.clone.default", {"self": value}, (copy,)) for value, copy in copies.items()]
+    ops.append(op.map_inputs(lambda value: copies.get(value, value)))
     graph = msgspec.structs.replace(
         plan._placed.graph,
         inputs=operands,
-        ops=(op,),
-        outputs=op.results,
+        ops=tuple(ops),
+        outputs=(*op.results, *copies.values()),
         kept=frozenset(),
         trainable=learning,
         train=True,
     )
-    alone = Placed(graph, {value.name: replicated(mesh) for value in operands}, (choice,))
+    choices = (*((layout, layout) for layout in tied.values()), choice)
+    alone = Placed(graph, {value.name: replicated(mesh) for value in operands}, choices)
 
     def results(world: World | None) -> list[torch.Tensor]:
         own: dict[str, Any] = {
@@ -63,8 +70,9 @@ def _error(
         sources = dict(own)
         with torch.enable_grad():
             if world is None:
-                run_op(op, own, sizes)
-                outputs = [own[value.name] for value in op.results]
+                for each in ops:
+                    run_op(each, own, sizes)
+                outputs = [own[value.name] for value in (*op.results, *copies.values())]
             else:
                 groups = [DifferentiableGroup(group) for group in world.groups(mesh)]
                 program = generate(localize(alone, mesh, world.rank), list(sizes), {}, groups, world.device)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 
 from meshwright.capture.graph import Graph
 from meshwright.planning import writes
@@ -64,7 +64,7 @@ def _propagate(
     """`homes` has the layouts of written memory. Operators on any other may run as if they made copies."""
     models = dict(zip(_roles(searched.graph.ops), searched.steps()))
     layouts, holdings, choices = {**sources, **homes}, Holdings(graph.written), []
-    settled = set(homes)
+    settled, state = set(homes), homes.keys() & sources.keys()
     for role, op in zip(_roles(graph.ops), graph.ops):
         model = models.get(role)
         # Where the searched plan communicates, so does this one, or a gather put off could cost several.
@@ -75,8 +75,10 @@ def _propagate(
         )
         fixed = {slot: layouts[name] for slot in op.aliased if (name := op.tensors[slot].name) in settled}
         settled.update(op.tensors[slot].name for slot in op.aliased if fixed)
+        aliases = {op.tensors[slot].name for slot in op.aliased}
+        state |= aliases if aliases & state else set()
         choice = _choose(
-            rule_for(op), layouts, holdings, fixed, model[1] if model else None, communicates, costs
+            rule_for(op), layouts, holdings, fixed, state, model[1] if model else None, communicates, costs
         )
         for value, layout in zip(op.inputs, choice):
             holdings.obtain(value.name, layouts, layout)
@@ -90,10 +92,12 @@ def _choose(
     layouts: dict[str, Layout],
     holdings: Holdings,
     fixed: Mapping[int, Layout],
+    state: Container[str],
     model: Choice | None,
     communicates: bool,
     costs: Costs,
 ) -> Choice:
+    """The slots in `fixed` have no choice, and the values in `state` travel only if they must."""
     inputs = rule.op.inputs
     axes = range(costs.mesh.ndim)
     imitations = [_imitate(rule, tuple(layout[axis] for layout in model)) for axis in axes] if model else []
@@ -119,16 +123,17 @@ def _choose(
             ]
         )
 
-    def rank(choice: Choice) -> tuple[float, bool, float]:
+    def rank(choice: Choice) -> tuple[bool, float, bool, float]:
         imitates = list(zip(*choice)) == imitations
-        seconds = sum(
-            costs.step_seconds(value, step)
+        moves = [
+            (value, step)
             for value, layout in zip(inputs, choice)
             for step in holdings.steps(value.name, layouts, layout)
             if step.communicates
-        )
+        ]
         return (
-            (0 if imitates and communicates else seconds),
+            any(value.name in state for value, _ in moves),
+            0 if imitates and communicates else sum(costs.step_seconds(*each) for each in moves),
             not imitates,
             costs.compute_seconds(rule, choice),
         )

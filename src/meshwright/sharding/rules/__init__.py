@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 
-_VIEWS = "reshape permute expand select unbind slice narrow split_with_sizes detach alias"
+_VIEWS = "reshape permute expand select unbind slice narrow split_with_sizes tensor_split detach alias"
 """These give a view of a shard wherever they give one of the whole tensor."""
 
 

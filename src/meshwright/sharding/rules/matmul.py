@@ -30,6 +30,12 @@ def addmm(op: Op) -> Rule:
     return labelled(op, [bias, [*batch, "m", "k"], [*batch, "k", "n"], result], summed=["k"], added=[0])
 
 
+@rule("linalg_solve_triangular.default")
+def solve_triangular(op: Op) -> Rule:
+    size = op.inputs[0].shape[-1]
+    return written(op, "... _ _, ... _ _ -> ... _ _", multiply_adds=product(*op.results[0].shape, size))
+
+
 @rule("einsum")
 def einsum(op: Op) -> Rule:
     equation = op.get("equation").replace(" ", "")

@@ -76,10 +76,11 @@ def repeat(op: Op) -> Rule:
 @rule("repeat_interleave.self_int")
 def repeat_interleave(op: Op) -> Rule:
     ndim = op.inputs[0].ndim
-    if op.get("dim") is None or op.get("output_size") is not None or ndim == 0:
+    if op.get("dim") is None or ndim == 0:
         return Rule(op)
     repeats = [op.get("repeats") if dim == op.get("dim") % ndim else 1 for dim in range(ndim)]
-    return _repeated(op, repeats, lambda dim: (dim, f"copy{dim}"))
+    found = _repeated(op, repeats, lambda dim: (dim, f"copy{dim}"))
+    return replace(found, localize=lambda local, whole, offset: local.with_args(output_size=None))
 
 
 def _repeated(op: Op, repeats: Sequence[Size], nesting: Callable[[Label], Label]) -> Rule:
@@ -133,6 +134,11 @@ def split(op: Op) -> Rule:
 
     found = along(op, [dim], additive=True, bytes_from=(), localize=own_sizes)
     return _with_pieces(found, dim, 0, range(1, len(op.tensors)))
+
+
+@rule("tensor_split.indices tensor_split.sections")
+def split_at(op: Op) -> Rule:
+    return along(op, [op.get("dim", 0)], additive=True, bytes_from=())
 
 
 @rule("cat")
