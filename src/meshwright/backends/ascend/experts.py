@@ -1,0 +1,66 @@
+"""Experts on Ascend. torch_npu has no kernel for torch's grouped product, but one of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.backends.base import Context, Pass
+from meshwright.backends.checks import Kernel
+from meshwright.backends.experts import is_grouped_product, one_by_one, without_waiting
+from meshwright.backends.rewriting import delegated, each_replaced
+from meshwright.lowering.rank_graph import RankGraph
+from meshwright.sharding.op import Op
+
+_BY_ROWS, _BY_SUMMED_DIM = 0, 2
+"""Values of `group_type`: which dim of the product the groups divide."""
+_ONE_RESULT = 3
+"""Of `split_item`."""
+_ENDS = 0
+"""Of `group_list_type`: the list has running totals, not counts."""
+
+
+def _product(left: Tensor, right: Tensor, ends: Tensor, divided: int) -> Any:
+    options = {"split_item": _ONE_RESULT, "group_type": divided, "group_list_type": _ENDS}
+    return torch.ops.npu.npu_grouped_matmul([left], [right], group_list=ends, **options)[0]
+
+
+class _GroupedProduct(torch.autograd.Function):
+    """`npu_grouped_matmul` has no derivative, but both gradients are grouped products again."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weights: Tensor, ends: Tensor) -> Any:
+        context.save_for_backward(rows, weights, ends)
+        return _product(rows, weights, ends, _BY_ROWS)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (rows, weights, ends), gradient = context.saved_tensors, gradient.contiguous()
+        of_rows, of_weights, _ = context.needs_input_grad
+        return (
+            _product(gradient, weights.mT, ends, _BY_ROWS) if of_rows else None,
+            _product(rows.T, gradient, ends, _BY_SUMMED_DIM).view(weights.shape) if of_weights else None,
+            None,
+        )
+
+
+def _run(rows: Tensor, weights: Tensor, ends: Tensor) -> list[Tensor]:
+    return [_GroupedProduct.apply(rows.contiguous(), weights, ends.long())]  # type: ignore[no-untyped-call]
+
+
+_KERNEL = Kernel("npu_grouped_matmul", _run)
+
+
+def _choose_kernel(graph: RankGraph, context: Context) -> RankGraph:
+    def replacement(op: Op) -> list[Op]:
+        if not is_grouped_product(op):
+            return [op]
+        plain = delegated(delegated(op, one_by_one), without_waiting)
+        return [context.checks.delegate(_KERNEL, [plain], op.results, op.inputs)]
+
+    return each_replaced(graph, replacement)
+
+
+EXPERTS = Pass(_choose_kernel, is_checked=True)

@@ -1,0 +1,93 @@
+"""Keeps `scaled_dot_product_attention` on CUDA's fused kernels.
+
+Flash attention takes grouped heads, but only in half precision, without a mask and from Ampere on. The
+memory-efficient kernel takes all the rest, but not grouped heads, and what neither takes is computed with a
+score for every pair of tokens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from meshwright.backends.base import Context, Pass
+from meshwright.backends.rewriting import delegated, each_replaced
+from meshwright.lowering.rank_graph import RankGraph
+from meshwright.sharding.op import Items, Op, Value
+
+_HALF = ("bfloat16", "float16")
+_OLDEST_WITH_FLASH = (8, 0)
+_WIDEST_FLASH_HEAD = 256
+
+
+def _suit_kernels(graph: RankGraph, context: Context) -> RankGraph:
+    def replacement(op: Op) -> list[Op]:
+        if op.kind != "aten.scaled_dot_product_attention" or any(each.ndim != 4 for each in op.inputs[:3]):
+            return [op]
+        ops = _ungrouped(op) if op.get("enable_gqa") and not _suits_flash(op, context.device) else [op]
+        # Training tends to repeat its lengths, and there cuDNN's kernels are worth their planning.
+        if context.whole.train or op.inputs[0].dtype not in _HALF or isinstance(op.inputs[1].shape[2], int):
+            return ops
+        return [delegated(each, _without_cudnn) if each.kind == op.kind else each for each in ops]
+
+    return each_replaced(graph, replacement)
+
+
+def _suits_flash(op: Op, device: torch.device) -> bool:
+    query, _, value, *mask = op.inputs
+    width = query.shape[3]
+    fits = width == value.shape[3] and isinstance(width, int) and width <= _WIDEST_FLASH_HEAD
+    is_plain = fits and not mask and query.dtype in _HALF
+    return is_plain and torch.cuda.get_device_capability(device) >= _OLDEST_WITH_FLASH
+
+
+def _ungrouped(op: Op) -> list[Op]:
+    """The same, with as many heads of keys and values as of queries."""
+    query, key, value, *mask = op.inputs
+    result, (batch, heads, length, _), shared = op.results[0], query.shape, key.shape[1]
+    if not (isinstance(heads, int) and isinstance(shared, int) and 0 < shared < heads):
+        return [op]
+    if shared != value.shape[1]:
+        return [op]
+
+    def step(target: str, made: Value, **args: Any) -> Op:
+        return Op(target, args, (made,), op.module, op.line, needs=op.needs)
+
+    def like(tensor: Value, role: str, *shape: Any) -> Value:
+        return Value(f"{result.name}:{role}", (*shape, *tensor.shape[len(shape) :]), tensor.dtype)
+
+    group, plain = heads // shared, op.with_args(enable_gqa=False)
+    if length == 1 and not mask and not op.get("is_causal"):
+        # A group's queries become the rows of one head, so that a decoding step copies no cache.
+        rows, sums = (
+            like(query, "rows", batch, shared, group),
+            like(result, "sums", result.shape[0], shared, group),
+        )
+        return [
+            step("aten.reshape.default", rows, self=query, shape=Items(rows.shape)),
+            plain.with_args(query=rows).replace(outputs=(sums,)),
+            step("aten.reshape.default", result, self=sums, shape=Items(result.shape)),
+        ]
+    keys, values = like(key, "keys", key.shape[0], heads), like(value, "values", value.shape[0], heads)
+    return [
+        step("aten.repeat_interleave.self_int", keys, self=key, repeats=group, dim=1),
+        step("aten.repeat_interleave.self_int", values, self=value, repeats=group, dim=1),
+        plain.with_args(key=keys, value=values),
+    ]
+
+
+def _without_cudnn(attend: Callable[..., Any], tensors: Sequence[torch.Tensor], _: object) -> Any:
+    """cuDNN, which torch prefers on Hopper, plans again for each length that it has not seen."""
+    flags: Any = torch.backends.cuda
+    if not (flags.cudnn_sdp_enabled() and flags.flash_sdp_enabled() and flags.mem_efficient_sdp_enabled()):
+        return attend(*tensors)  # the user has chosen
+    flags.enable_cudnn_sdp(False)
+    try:
+        return attend(*tensors)
+    finally:
+        flags.enable_cudnn_sdp(True)
+
+
+SUIT_SDPA = Pass(_suit_kernels)
