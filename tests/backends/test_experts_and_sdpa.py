@@ -132,7 +132,8 @@ def test_heads_stay_grouped_only_for_flash_attention(backend, dtype, capability,
     args = [torch.randn(2, count, size, 8, dtype=dtype) for count, size in ((6, length), (2, 5), (2, 5))]
 
     def attend(*tensors):
-        assert [each.shape[1] for each in tensors] == [6, 2, 2]  # fixes them, as a model's weights do
+        # A model's weights fix these sizes.
+        assert [each.shape[1::2] for each in tensors] == [(6, 8), (2, 8), (2, 8)]
         return F.scaled_dot_product_attention(*tensors, is_causal=length > 1, enable_gqa=True)
 
     def run(split):
