@@ -1,5 +1,7 @@
 """Fused attention."""
 
+from collections.abc import Sequence
+
 from meshwright.sharding.op import Op
 from meshwright.sharding.rule import Label, Rule, labelled, trailing
 from meshwright.sharding.rules.registry import rule
@@ -22,3 +24,15 @@ def attention(op: Op) -> Rule:
     masks = [queries[len(queries) - mask.ndim :] for mask in op.inputs[3:]]
     multiply_adds = product(2, *query.shape, key.shape[-2])
     return labelled(op, [queries, keys, keys, *masks, queries], multiply_adds=multiply_adds)
+
+
+@rule("meshwright::paged_attention")
+def paged_attention(op: Op) -> Rule:
+    """Only heads are split: every rank that holds a head's pages writes every token to them."""
+    query, key = op.inputs[:2]
+    heads: Label = "kv" if key.shape[1] == query.shape[1] else ("kv", "group")
+    queries, keys, pages = [None, heads, None], [None, "kv", None], [None, None, "kv", None]
+    others = [[heads] if each == op.get("sinks") else [None] * each.ndim for each in op.inputs[5:]]
+    labels: list[Sequence[Label]] = [queries, keys, keys, pages, pages, *others, queries]
+    writers = [slot for slot, each in enumerate(op.inputs) if slot and each != op.get("sinks")]
+    return labelled(op, labels, sizes={"kv": key.shape[1]}, bytes_from=[0, 1, 2], writes_from=writers)
