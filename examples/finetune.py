@@ -57,6 +57,30 @@ def say(text):
         print(text, flush=True)
 
 
+class Log:
+    """Prints a step's numbers once the next is under way, so that an accelerator is never left idle."""
+
+    def __init__(self):
+        self.pending, self.start = None, time.perf_counter()
+
+    def add(self, title, loss, norm):
+        numbers, copied = torch.stack([loss, norm]).to("cpu", non_blocking=True), None
+        if not loss.is_cpu:
+            copied = torch.get_device_module(loss.device).Event()
+            copied.record()
+        self.flush()
+        self.pending = title, numbers, copied
+
+    def flush(self):
+        if self.pending:
+            (title, numbers, copied), self.pending = self.pending, None
+            if copied:
+                copied.synchronize()
+            loss, norm = numbers.tolist()
+            say(f"{title}  loss {loss:.6f}  norm {norm:.4f}  {time.perf_counter() - self.start:.1f} s")
+            self.start = time.perf_counter()
+
+
 def main():
     options = parse_arguments()
     mw.init()
@@ -75,18 +99,17 @@ def main():
         done = extra["step"]
         say(f"Resuming after step {done}")
 
+    log = Log()
     for step in range(done + 1, options.steps + 1):
-        start, ids = time.perf_counter(), batch_at(step - 1, sequences, options.batch)
+        ids = batch_at(step - 1, sequences, options.batch)
         loss = mw.forward_backward(model, input_ids=ids, labels=ids)
         norm = mw.clip_grad_norm_(model, 1.0)
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-        say(
-            f"step {step}/{options.steps}  loss {loss:.6f}  norm {norm:.4f}  "
-            f"{time.perf_counter() - start:.1f} s"
-        )
+        log.add(f"step {step}/{options.steps}", loss, norm)
         if step % options.save_every == 0 or step == options.steps:
+            log.flush()
             mw.save(checkpoint, model, optimizer, {"step": step, "scheduler": scheduler.state_dict()})
 
     model.save_pretrained(options.output)

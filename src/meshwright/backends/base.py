@@ -9,6 +9,7 @@ from typing import TypeAlias
 import torch
 
 from meshwright.backends.checks import KernelChecks
+from meshwright.backends.transfers import BLOCKING, Transfers
 from meshwright.capture.graph import Graph
 from meshwright.distributed.world import World
 from meshwright.lowering.codegen import Program, generate
@@ -41,12 +42,17 @@ class Pass:
     """Its kernels bypass torch's dispatcher, so it is left out while a tracer or `vmap` watches."""
     is_checked: bool = False
     """It delegates through `Context.checks`, so the ranks exchange failures after a program's first run."""
+    serves_inductor: bool = False
+    """It replaces an operator that Inductor leaves alone, so it also runs under `compile=True`."""
 
 
 @dataclass(frozen=True)
 class Backend:
     passes: tuple[Pass, ...]
     generate: Generate = generate
+    transfers: Transfers = BLOCKING
+    graph_class: str | None = None
+    """The class in the device's torch module that captures launches, to replay them as one."""
 
     def suited_to(self, graph: Graph, world: World) -> Backend:
         """With the passes that suit `graph` on every rank. Every rank must call this."""

@@ -1,5 +1,6 @@
 """The backend of each kind of device."""
 
+import functools
 import importlib
 
 import torch
@@ -11,6 +12,7 @@ _HOMES = {"cpu": "cpu", "cuda": "cuda", "npu": "ascend"}
 _GENERIC = Backend((GROW_CACHE,))
 
 
+@functools.cache
 def backend_for(device: torch.device, compiles: bool = False) -> Backend:
     """With `compiles`, Inductor takes the place of the device's own passes."""
     backend = _GENERIC

@@ -5,30 +5,43 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from meshwright.backends.base import Backend
 from meshwright.backends.checks import KernelChecks
 from meshwright.backends.observers import is_observed
 from meshwright.backends.registry import backend_for
 from meshwright.capture.call import Arguments, State
-from meshwright.capture.graph import bytes_of
 from meshwright.distributed.world import World
 from meshwright.errors import RankError, ShardingError
 from meshwright.planning.placed import Placed, with_whole_draws
 from meshwright.planning.planner import Planner
+from meshwright.runtime.input_checks import InputDigest
 from meshwright.runtime.programs import ProgramBuilder
+from meshwright.runtime.replay import Replays
 from meshwright.runtime.variant import Variant
 from meshwright.runtime.watch import Watch, named_weights
 from meshwright.sharding.layout import Layout, is_absent, is_whole, local_shape
 from meshwright.sharding.sizes import evaluate
 
 _MOST_VARIANTS_OF_A_KIND = 32
-_SAMPLED_ELEMENTS = 1 << 16
+
+
+class _Report(NamedTuple):
+    """What the ranks tell each other before a call, on the host."""
+
+    mode: int
+    learns: int
+    shapes: int
+    places: int
+    host_values: int
+    has_changed: int
+    is_observed: int
+    has_news: int
 
 
 class Engine:
@@ -45,55 +58,77 @@ class Engine:
         self.latest: Variant | None = None
         self.is_trusted = self._is_observed_somewhere = False
         self._state = state
+        self._unchecked: InputDigest | None = None
         self._variants: dict[Hashable, list[Variant]] = defaultdict(list)
         self._searched_kind = example and self._with_mode(example).kind()
         first = [value.shape[0] for value in searched.graph.inputs[:1] if value.shape]
         self.planned_batch: int | None = evaluate(first[0], searched.graph.sizes) if first else None
 
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.world.device, self.compiles)
+
+    @functools.cached_property
+    def replays(self) -> Replays | None:
+        """None where the device has no graphs."""
+        return Replays(self.world, name) if (name := self.backend.graph_class) else None
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether something has to see every operator, on this rank or as of the last check on any."""
+        return self._is_observed_somewhere or is_observed()
+
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], part: str = "") -> Any:
         """Calls the model, or the submodule at the path `part`, with whole inputs."""
         call = self.arguments(args, kwargs)
         variant, sizes = self.variant_for(call, part)
-        return variant.run(call, sizes)
+        result = variant.run(call, sizes)
+        self.finish_check()
+        return result
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         learns = self.trains and torch.is_grad_enabled()
         return Arguments(args, kwargs, self._state, self.world.device.type, learns)
 
     def variant_for(self, call: Arguments, part: str = "") -> tuple[Variant, dict[int, int]]:
-        """Also the value of each of its symbols."""
+        """Also the value of each of its symbols. `finish_check` must follow the variant's run."""
         if not self.is_trusted:
-            self.check(call)
+            self._start_check(call)
         variants = self._variants[part, self._with_mode(call).kind()]
+        # Where values decide what the ranks do, ranks with other values would not meet again.
+        if self._unchecked and any(each.reads_device(call) for each in variants):
+            self.finish_check()
         for variant in variants:
             if (sizes := call.sizes_for(variant.graph)) is not None:
                 break
         else:
+            self.finish_check()
             variant = self._new_variant(call, part)
             variants[:] = [variant, *variants[: _MOST_VARIANTS_OF_A_KIND - 1]]
             sizes = call.sizes_for(variant.graph)
             assert sizes is not None, "a graph must serve the call that it was captured from"
-        if self._is_observed_somewhere or is_observed():
+        if self.is_observed:
             variant = variant.transparent
         self.latest = variant
         return variant, sizes
 
     def check(self, call: Arguments) -> None:
         """Refuses inputs that differ between the ranks, and drops the programs if the module has changed."""
+        self._start_check(call)
+        self.finish_check()
+
+    def finish_check(self) -> None:
+        """Compares the inputs that were on the device, which has the call's work to do meanwhile."""
+        digest, self._unchecked = self._unchecked, None
+        if digest:
+            self._require_same_inputs([each for (each,) in self.world.numbers(digest.of_all_values())])
+
+    def _start_check(self, call: Arguments) -> None:
         changed, has_news = self.watch.is_changed(), self.kernel_checks.has_news
         if self.world.size > 1:
-            reports = self.world.numbers(
-                self.watch.mode * 2 + call.learns, _digest(call), changed, is_observed(), has_news
-            )
-            for rank, (mode, digest, *_) in enumerate(reports):
-                if mode != reports[0][0]:
-                    raise RankError(
-                        f"Rank {rank} differs from rank 0 in train() and eval(), in frozen parameters or in "
-                        "no_grad. Make the same calls on every rank."
-                    )
-                if digest != reports[0][1]:
-                    raise RankError(self._other_inputs(rank))
-            changed, self._is_observed_somewhere, has_news = (any(r[at] for r in reports) for at in (2, 3, 4))
+            reports = self._compare_calls(call, changed, has_news)
+            changed, has_news = any(r.has_changed for r in reports), any(r.has_news for r in reports)
+            self._is_observed_somewhere = any(each.is_observed for each in reports)
         if has_news:
             self.kernel_checks.agree(self.world)
         self._warn_of_larger_batch(call)
@@ -102,6 +137,38 @@ class Engine:
             self._variants.clear()
             self.planner.key = self._searched_kind = None
             self.watch.renew()
+            vars(self).pop("replays", None)
+
+    def _compare_calls(self, call: Arguments, changed: bool, has_news: bool) -> list[_Report]:
+        self._unchecked, digest = None, InputDigest(call, self.backend.transfers)
+        own = _Report(
+            mode=self.watch.mode,
+            learns=call.learns,
+            shapes=digest.of_shapes,
+            places=digest.of_places,
+            host_values=digest.of_host_values,
+            has_changed=changed,
+            is_observed=is_observed(),
+            has_news=has_news,
+        )
+        reports = [_Report(*each) for each in self.world.numbers(*own)]
+        for rank, report in enumerate(reports):
+            if (report.mode, report.learns) != (reports[0].mode, reports[0].learns):
+                raise RankError(
+                    f"Rank {rank} differs from rank 0 in train() and eval(), in frozen parameters or in "
+                    "no_grad. Make the same calls on every rank."
+                )
+        if all(each.places == own.places for each in reports):
+            self._require_same_inputs([(each.shapes, each.host_values) for each in reports])
+            self._unchecked = None if digest.is_complete else digest
+        else:
+            self._require_same_inputs(self.world.numbers(own.shapes, digest.of_all_values()))
+        return reports
+
+    def _require_same_inputs(self, digests: Sequence[object]) -> None:
+        for rank, digest in enumerate(digests):
+            if digest != digests[0]:
+                raise RankError(self._other_inputs(rank))
 
     @contextlib.contextmanager
     def trusting(self) -> Iterator[None]:
@@ -146,7 +213,7 @@ class Engine:
                 self.world.share(lambda: self.planner.follow(self.searched, call, part).encode())
             )
         world, weights = self.world, functools.partial(named_weights, self.planner.module)
-        backend = backend_for(world.device, self.compiles).suited_to(placed.graph, world)
+        backend = self.backend.suited_to(placed.graph, world)
         builder = ProgramBuilder(
             self.mesh, world.rank, world.device, self.groups, weights, backend, self.seeds, self.kernel_checks
         )
@@ -166,13 +233,3 @@ class Engine:
                     f"{value.name} was moved, removed or replaced after it was split: this rank's part has "
                     f"shape {list(shape)}. Change the model first, then split it."
                 )
-
-
-def _digest(call: Arguments) -> int:
-    """Covers every shape, and the values of whole tensors: all of a small one, a spread of a large one."""
-    digest = zlib.crc32(repr((call.kind(), call.whole_shapes(), call.counters)).encode())
-    for tensor, layout in zip(call.tensors, call.layouts):
-        if layout is None:
-            flat = tensor.detach().reshape(-1)
-            digest = zlib.crc32(bytes_of(flat[:: len(flat) // _SAMPLED_ELEMENTS | 1]), digest)
-    return digest

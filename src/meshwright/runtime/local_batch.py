@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from meshwright.backends.registry import backend_for
 from meshwright.capture.call import batched
 from meshwright.capture.tree import Builder, Flattener
 from meshwright.distributed.world import World
@@ -41,7 +42,7 @@ class LocalBatch:
         # One tensor that is passed twice, as ids and as labels, may need two kinds of padding.
         args, kwargs = tree_map_only(torch.Tensor, torch.ops.aten.alias, (list(call[0]), dict(call[1])))
         self._tree = self._flat.describe([args, dict(sorted(kwargs.items()))])
-        reports = self._exchange(world)
+        reports, on_host = self._exchange(world)
         shapes: dict[int, list[tuple[list[int], bool]]] = {}
         for rank, report in enumerate(reports):
             if report != shapes.setdefault(shard_of(mesh, axes, rank)[0], report):
@@ -59,8 +60,12 @@ class LocalBatch:
         self.tensors = list(self._flat.leaves)
         groups, at = world.groups(mesh), mesh.coordinates(world.rank)
         grid = np.reshape(self.rows, [mesh.shape[axis] for axis in axes])
+        to_device = backend_for(world.device).transfers.to_device
         for leaf in self.shapes:
-            tensor = self._padded(self.tensors[leaf].to(world.device), self.largest(leaf))
+            if leaf in on_host:
+                self.tensors[leaf] = self._joined_on_host(leaf, world, mesh, axes)
+                continue
+            tensor = self._padded(to_device(self.tensors[leaf], world.device), self.largest(leaf))
             for depth, axis in reversed(list(enumerate(axes))):
                 rows = grid[tuple(at[each] for each in axes[:depth])].reshape(mesh.shape[axis], -1).sum(1)
                 tensor = DifferentiableGroup(groups[axis]).gather(tensor, (0, 1, (1,), rows.tolist()))
@@ -85,21 +90,42 @@ class LocalBatch:
         first, *others = (self.tensors[leaf][self.rows_of(index)] for index in range(len(self.rows)))
         return all(torch.equal(first, each) for each in others)
 
-    def _exchange(self, world: World) -> list[list[tuple[list[int], bool]]]:
+    def _joined_on_host(self, leaf: int, world: World, mesh: Mesh, axes: Sequence[int]) -> torch.Tensor:
+        """Ids and masks that are on the host stay there, where reading them costs the device nothing."""
+        parts = [shard_of(mesh, axes, rank)[0] for rank in range(world.size)]
+        own = self._padded(self.tensors[leaf], self.largest(leaf)).contiguous()
+        pieces = world.control.all_gather(own, 0, [self.rows[part] for part in parts])
+        at = mesh.coordinates(world.rank)
+        peers = [
+            rank
+            for rank in range(world.size)
+            if all(axis in axes or index == at[axis] for axis, index in enumerate(mesh.coordinates(rank)))
+        ]
+        return torch.cat([pieces[rank] for rank in sorted(peers, key=parts.__getitem__)])
+
+    def _exchange(self, world: World) -> tuple[list[list[tuple[list[int], bool]]], set[int]]:
+        """Each rank's shapes, and the whole-number tensors that no rank has put on its device."""
         leaves = self._flat.leaves
+        on_host = [
+            leaf
+            for leaf, each in enumerate(leaves)
+            if each.is_cpu
+            and each.device != world.device
+            and not (each.is_floating_point() or each.is_complex())
+        ]
         kind = zlib.crc32(repr((self._tree, [(each.dtype, each.ndim) for each in leaves])).encode())
-        own = (kind, [(list(tensor.shape), flag) for tensor, flag in batched(leaves)])
+        own = (kind, [(list(tensor.shape), flag) for tensor, flag in batched(leaves)], on_host)
         reports = [
-            msgspec.msgpack.decode(data, type=tuple[int, list[tuple[list[int], bool]]])
+            msgspec.msgpack.decode(data, type=tuple[int, list[tuple[list[int], bool]], set[int]])
             for data in world.exchange(msgspec.msgpack.encode(own))
         ]
-        for rank, (digest, _) in enumerate(reports):
+        for rank, (digest, *_) in enumerate(reports):
             if digest != reports[0][0]:
                 raise RankError(
                     f"Rank {rank} passed other inputs than rank 0: other arguments, dtypes or plain values. "
                     "With inputs='local' only the tensors' sizes and contents may differ."
                 )
-        return [shapes for _, shapes in reports]
+        return [shapes for _, shapes, _ in reports], set.intersection(*(own for *_, own in reports))
 
     @staticmethod
     def _padded(tensor: torch.Tensor, sizes: list[int]) -> torch.Tensor:

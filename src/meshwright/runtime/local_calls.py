@@ -56,11 +56,13 @@ class LocalCalls:
                 for tensor, value, flag in zip(outputs, graph.outputs, is_batched)
             ]
 
-        return variant.run(call, sizes, layouts, own_parts)
+        result = variant.run(call, sizes, layouts, own_parts)
+        self._engine.finish_check()
+        return result
 
-    def step(self, given: Call, loss_scale: float) -> torch.Tensor:
-        _, call, variant, sizes = self._join(given, "")
-        return variant.step(call, sizes, loss_scale)
+    def joined(self, given: Call) -> tuple[Arguments, Variant, dict[int, int]]:
+        """The whole call, with its variant and sizes."""
+        return self._join(given, "")[1:]
 
     @functools.cached_property
     def _indices(self) -> list[int]:

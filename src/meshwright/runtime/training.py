@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -33,10 +34,13 @@ def forward_backward(model: Any, /, *args: Any, loss_scale: float = 1.0, **kwarg
     given = model._for_a_step((args, kwargs))
     local: LocalCalls | None = model._meshwright_local
     if local:
-        return local.step(given, float(loss_scale))
-    call = engine.arguments(*given)
-    variant, sizes = engine.variant_for(call)
-    return variant.step(call, sizes, float(loss_scale))
+        call, variant, sizes = local.joined(given)
+    else:
+        call = engine.arguments(*given)
+        variant, sizes = engine.variant_for(call)
+    loss = variant.step(call, sizes, float(loss_scale))
+    engine.finish_check()
+    return loss
 
 
 @torch.no_grad()
@@ -48,20 +52,21 @@ def clip_grad_norm_(
     if not order > 0:
         raise ShardingError(f"norm_type={norm_type!r} is not a norm. Use a number above 0, or inf.")
     at, parameters = engine.mesh.coordinates(engine.world.rank), dict(model.named_parameters())
-    norms = [
-        torch.linalg.vector_norm(grad.to_dense(), order, dtype=torch.promote_types(grad.dtype, torch.float32))
-        for name, each in parameters.items()
-        if (grad := each.grad) is not None and grad.numel() and is_first_holder(engine.layout_of(name), at)
-    ]
-    own = torch.stack(norms).cpu().double() if norms else torch.zeros(1, dtype=torch.float64, device="cpu")
-    own = torch.linalg.vector_norm(own, order).reshape(1)
-    total = torch.linalg.vector_norm(
-        torch.cat(engine.world.control.all_gather(own, 0, [1] * engine.world.size)), order
-    )
+    is_double = any(each.dtype in (torch.float64, torch.complex128) for each in parameters.values())
+    wide = torch.float64 if is_double else torch.float32
+    by_dtype: dict[torch.dtype, list[torch.Tensor]] = defaultdict(list)
+    for name, each in parameters.items():
+        if (grad := each.grad) is not None and grad.numel() and is_first_holder(engine.layout_of(name), at):
+            by_dtype[grad.dtype].append(grad.to_dense())
+    norms = [torch.zeros((), dtype=wide, device=engine.world.device)]
+    for dtype, grads in by_dtype.items():
+        norms += torch._foreach_norm(grads, order, dtype=torch.promote_types(dtype, torch.float32))
+    # The norm stays on the device, so the host can go on to the optimizer's step.
+    total = torch.linalg.vector_norm(torch.stack(norms), order)
+    for group in engine.groups:
+        total = torch.linalg.vector_norm(group.gather(total[None], (0, 1, (1,), [1] * group.size)), order)
     if error_if_nonfinite and not math.isfinite(total):
         raise ShardingError(f"The gradients' norm is {float(total)}, so they cannot be clipped.")
-    is_double = any(each.dtype in (torch.float64, torch.complex128) for each in parameters.values())
-    total = total.to(engine.world.device, torch.float64 if is_double else torch.float32)
     torch.nn.utils.clip_grads_with_norm_(parameters.values(), max_norm, total)
     return total  # type: ignore[no-any-return]
 

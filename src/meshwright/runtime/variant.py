@@ -79,6 +79,20 @@ class Variant:
         self._after_run(program)
         return loss.detach()
 
+    def reads_device(self, call: Arguments) -> bool:
+        """Whether a value on the device decides a size or a branch, so that the host has to wait for it."""
+        return self._reads_sizes or not all(call.tensors[index].is_cpu for index in self._branch_inputs)
+
+    @functools.cached_property
+    def _reads_sizes(self) -> bool:
+        return any(op.gives_size for op in self.graph.ops)
+
+    @functools.cached_property
+    def _branch_inputs(self) -> list[int]:
+        return [
+            index for index, value in enumerate(self.graph.inputs) if value.name in self.graph.branched_on
+        ]
+
     @functools.cached_property
     def transparent(self) -> Variant:
         """The same, with all of its work going through torch's dispatcher."""
@@ -149,7 +163,8 @@ class Variant:
             if not self.graph.train:  # skipping autograd's bookkeeping saves time on each operator
                 stack.enter_context(torch.no_grad())
                 stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
-            inputs = [tensor if tensor.device == device else tensor.to(device) for tensor in call.tensors]
+            to_device = self._builder.backend.transfers.to_device
+            inputs = [each if each.device == device else to_device(each, device) for each in call.tensors]
             for index in self._written:
                 inputs[index] = inputs[index].contiguous()
             yield inputs

@@ -1,6 +1,11 @@
 """The passes for Ascend."""
 
-from meshwright.backends.base import Backend
+from meshwright.backends.ascend.experts import EXPERTS
+from meshwright.backends.ascend.paged_attention import with_paged_operators
+from meshwright.backends.base import Backend, Pass
 from meshwright.backends.common import GROW_CACHE
+from meshwright.backends.transfers import PINNED
 
-BACKEND = Backend((GROW_CACHE,))
+_PAGED_ATTENTION = Pass(with_paged_operators, is_checked=True, serves_inductor=True)
+
+BACKEND = Backend((GROW_CACHE, _PAGED_ATTENTION, EXPERTS), transfers=PINNED, graph_class="NPUGraph")

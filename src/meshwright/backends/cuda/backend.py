@@ -1,6 +1,21 @@
 """The passes for CUDA."""
 
-from meshwright.backends.base import Backend
+from meshwright.backends.base import Backend, Pass
 from meshwright.backends.common import FUSE_CHAINS, GROW_CACHE
+from meshwright.backends.cuda.experts import EXPERTS
+from meshwright.backends.cuda.paged_attention import with_paged_kernels
+from meshwright.backends.cuda.sdpa import SUIT_SDPA
+from meshwright.backends.cuda.support import can_run_triton
+from meshwright.backends.transfers import PINNED
 
-BACKEND = Backend((FUSE_CHAINS, GROW_CACHE))
+_PAGED_ATTENTION = Pass(
+    with_paged_kernels,
+    suits=lambda graph, device: can_run_triton(device),
+    is_opaque=True,
+    is_checked=True,
+    serves_inductor=True,
+)
+
+BACKEND = Backend(
+    (FUSE_CHAINS, GROW_CACHE, _PAGED_ATTENTION, EXPERTS, SUIT_SDPA), transfers=PINNED, graph_class="CUDAGraph"
+)

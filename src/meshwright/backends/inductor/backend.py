@@ -8,4 +8,5 @@ from meshwright.backends.inductor.program import compile_program
 
 def compiling(backend: Backend) -> Backend:
     """Inductor fuses for itself, and code that was built ahead is that of the plan's own operators."""
-    return replace(backend, passes=(), generate=compile_program)
+    passes = tuple(each for each in backend.passes if each.serves_inductor)
+    return replace(backend, passes=passes, generate=compile_program)
