@@ -1,29 +1,30 @@
-"""A split Hugging Face model. It keeps its class, so generation is transformers' own loop."""
+"""A split Hugging Face model. It keeps its class, and with it transformers' `generate`."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
-import zlib
 from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache, GenerationMixin, StoppingCriteriaList
+from transformers import Cache, DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer
 
 from meshwright.capture.call import State
-from meshwright.capture.graph import bytes_of
-from meshwright.distributed.world import WAIT_SECONDS, World
-from meshwright.errors import MeshwrightError, RankError
-from meshwright.hf import choosing
+from meshwright.distributed.world import WAIT_SECONDS
+from meshwright.errors import MeshwrightError
+from meshwright.hf import choosing, sampling
 from meshwright.hf.adapter import Adapter
 from meshwright.hf.compat import CACHE_ARGUMENTS, cache_argument
 from meshwright.hf.context import check_length
+from meshwright.hf.stopping import AgreedCriteria
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.exporting import SavesPretrained, export
 from meshwright.runtime.local_batch import Call
 from meshwright.runtime.module import call_split, engine_of
+from meshwright.runtime.replay import NotReplayable
 
 
 def _is_counter(owner: object, attribute: str) -> bool:
@@ -85,15 +86,34 @@ class SplitPretrainedModel(SavesPretrained):
 
     @functools.wraps(GenerationMixin._sample)  # transformers reads its signature
     def _sample(self, input_ids: Any, **kwargs: Any) -> Any:
-        loop = super()._sample  # type: ignore[misc]
-        is_plain = loop.__func__ is GenerationMixin._sample and not engine_of(self).planner.options.memory
+        loop, engine = super()._sample, engine_of(self)  # type: ignore[misc]
+        is_usual = loop.__func__ is GenerationMixin._sample
+        if replays := engine.replays:
+            try:
+                replays.require(
+                    sampling.obstacle_in(self, kwargs) if is_usual else "the model has its own loop"
+                )
+            except NotReplayable as obstacle:
+                replays.say_once(str(obstacle))
+            else:
+                return sampling.Sampling(self, replays, input_ids, **kwargs).run()
+        is_plain = is_usual and not engine.planner.options.memory
         with choosing.loop(self, input_ids, _cache_in(kwargs) if is_plain else None, kwargs):
             return loop(input_ids, **kwargs)
 
+    @functools.wraps(GenerationMixin._beam_search)
+    def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
+        if replays := engine_of(self).replays:
+            replays.say_once("beam search reorders the cache in each step")
+        return super()._beam_search(*args, **kwargs)  # type: ignore[misc]
+
+    def _optimize_model_for_decode(self) -> Any:
+        """Older transformers change the experts' kernel here. The backend has chosen it already."""
+        return contextlib.nullcontext()
+
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
-        criteria = _AgreedCriteria(super()._get_stopping_criteria(*args, **kwargs))  # type: ignore[misc]
-        criteria.world = engine_of(self).world
-        return criteria
+        criteria = super()._get_stopping_criteria(*args, **kwargs)  # type: ignore[misc]
+        return AgreedCriteria(criteria, engine_of(self).world)
 
     def _for_a_step(self, call: Call) -> Call:
         return with_cache(self, engine_of(self), tuple(call[0]), dict(call[1]))
@@ -108,26 +128,6 @@ class SplitPretrainedModel(SavesPretrained):
         else:
             write = functools.partial(adapter.write, **options)
             export(self, save_directory, timeout, write, adapter.names.__contains__)
-
-
-class _AgreedCriteria(StoppingCriteriaList):
-    """After each token: all ranks chose the same one, and a sequence ends if it ends on any of them."""
-
-    world: World
-
-    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
-        done = super().__call__(input_ids, scores, **kwargs)
-        if self.world.size == 1:
-            return done
-        reports = self.world.numbers(zlib.crc32(bytes_of(input_ids[:, -1])), *done.tolist())
-        if all(report == reports[0] for report in reports):
-            return done
-        if any(report[0] != reports[0][0] for report in reports):
-            raise RankError(
-                "The ranks chose different tokens. Give every rank the same generate() options, and logits "
-                "processors that draw only from torch's random generator."
-            )
-        return torch.tensor([report[1:] for report in reports]).any(0).to(done.device)
 
 
 def with_cache(

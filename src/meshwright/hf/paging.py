@@ -1,0 +1,151 @@
+"""Moves the keys and values of a batch between transformers' growing cache and pages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from meshwright.backends.paged_attention import write_pages
+from meshwright.capture.tree import LAYOUTS, Flattener
+from meshwright.hf.paged_cache import PagedCache, PagedLayer
+from meshwright.lowering.localize import deal_of
+from meshwright.runtime.engine import Engine
+from meshwright.sharding.layout import REPLICATED, Layout, Split, splits
+from meshwright.sharding.route import route
+
+PAGE_SIZE = 128
+"""In tokens. Ascend's kernels want a multiple of this."""
+_HEADS, _HEADS_IN_PAGES = 1, 2
+_APPENDING = (DynamicLayer.update, DynamicSlidingWindowLayer.update)
+
+
+def holds_only_keys_and_values(cache: Any) -> bool:
+    layers = getattr(cache, "layers", None)
+    return bool(layers) and all(
+        getattr(type(layer), "update", None) in _APPENDING
+        and layer.keys is not None
+        and layer.keys.ndim == layer.values.ndim == 4
+        and sum(isinstance(each, Tensor) and each.ndim > 0 for each in vars(layer).values()) == 2
+        for layer in layers or ()
+    )
+
+
+def keep_split_by_heads_only(cache: Any, engine: Engine) -> None:
+    """Attention needs all else of a head whole. Every rank must call this."""
+    layouts, at = _layouts_of(cache), engine.mesh.coordinates(engine.world.rank)
+    for layer in cache.layers:
+        for name in ("keys", "values"):
+            tensor = getattr(layer, name)
+            held = layouts.get(id(tensor)) or ()
+            wanted = tuple(p if isinstance(p, Split) and p.dim == _HEADS else REPLICATED for p in held)
+            for step in route(held, wanted):
+                tensor = engine.groups[step.axis].gather(
+                    tensor, deal_of(step.before, step.axis, engine.mesh, at)
+                )
+            setattr(layer, name, tensor)
+            layouts[id(tensor)] = wanted
+    _set_layouts(cache, layouts)
+
+
+class Pages:
+    """The pages of a batch whose rows are equally long, each row with pages of its own."""
+
+    def __init__(self, source: Any, starts: Tensor, length: int, capacity: int) -> None:
+        """Copies `source`, which has seen `length` tokens. Rows are padded up to `starts`."""
+        self._source, self._rows, self._device = source, len(starts), starts.device
+        layouts = _layouts_of(source)
+        self._layouts = [[layouts.get(id(each)) for each in (one.keys, one.values)] for one in source.layers]
+        self._resize(capacity)
+        layers = [
+            self._filled(each.keys, each.values, getattr(each, "sliding_window", None), length)
+            for each in source.layers
+        ]
+        self.cache = PagedCache(layers, starts, torch.full_like(starts, length))
+        self._label_pages()
+
+    def grow(self, length: int, capacity: int) -> None:
+        self._resize(capacity)
+        layers: Any = self.cache.layers
+        for index, layer in enumerate(layers):
+            layers[index] = self._filled(*self._read(layer, length), layer.window, length)
+        self._label_pages()
+
+    def empty_source(self) -> None:
+        """Frees its memory, until `refill_source`."""
+        for layer in self._source.layers:
+            layer.keys = layer.values = None
+
+    def refill_source(self, length: int) -> None:
+        """With the first `length` tokens. That is the end of the pages."""
+        layouts: dict[int, Layout | None] = {}
+        for layer, own in zip(self._source.layers, self._layouts):
+            layer.keys, layer.values = self._read(self.cache.layers.pop(0), length)
+            layouts |= zip(map(id, (layer.keys, layer.values)), own)
+            if layer.is_sliding:
+                layer.cumulative_length = length
+        _set_layouts(self._source, layouts)
+
+    def _resize(self, capacity: int) -> None:
+        self._columns = max(2, -(-capacity // PAGE_SIZE))  # a size of 1 would need a capture of its own
+        self.capacity = self._columns * PAGE_SIZE
+        self._tables: dict[int, Tensor] = {}
+
+    def _filled(self, keys: Tensor, values: Tensor, window: int | None, length: int) -> PagedLayer:
+        """A sliding window goes round a few pages, with room for a step that is taken back."""
+        count = min(self._columns, window // PAGE_SIZE + 2) if window else self._columns
+        if count not in self._tables:
+            rows, columns = (
+                torch.arange(size, dtype=torch.int32, device=self._device)
+                for size in (self._rows, self._columns)
+            )
+            self._tables[count] = rows[:, None] * count + columns % count
+        pages = [
+            each.new_zeros(self._rows * count, PAGE_SIZE, each.shape[1], each.shape[3])
+            for each in (keys, values)
+        ]
+        slots = self._slots(self._tables[count], length - keys.shape[2], length)
+        write_pages(keys.transpose(1, 2), values.transpose(1, 2), pages[0], pages[1], slots)
+        return PagedLayer(pages[0], pages[1], self._tables[count], window)
+
+    def _read(self, layer: Any, length: int) -> tuple[Tensor, Tensor]:
+        first = max(0, length - layer.window + 1) if layer.window else 0
+        slots = self._slots(layer.page_table, first, length)
+        keys, values = (
+            pages.flatten(0, 1)[slots].transpose(1, 2).contiguous()
+            for pages in (layer.key_pages, layer.value_pages)
+        )
+        return keys, values
+
+    def _slots(self, table: Tensor, first: int, end: int) -> Tensor:
+        places = torch.arange(first, end, device=self._device)
+        return table[:, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+
+    def _label_pages(self) -> None:
+        layers: Sequence[Any] = self.cache.layers
+        layouts = {
+            id(pages): tuple(
+                Split(_HEADS_IN_PAGES, p.cut) if isinstance(p, Split) else p for p in layout or ()
+            )
+            for layer, own in zip(layers, self._layouts)
+            for pages, layout in zip((layer.key_pages, layer.value_pages), own)
+        }
+        _set_layouts(self.cache, layouts)
+
+
+def _tensors_of(cache: Any) -> list[Tensor]:
+    flat = Flattener()
+    flat.describe(cache)
+    return flat.leaves
+
+
+def _layouts_of(cache: Any) -> dict[int, Any]:
+    return dict(zip(map(id, _tensors_of(cache)), getattr(cache, LAYOUTS, ())))
+
+
+def _set_layouts(cache: Any, layouts: dict[int, Any]) -> None:
+    found = (layouts.get(id(each)) for each in _tensors_of(cache))
+    setattr(cache, LAYOUTS, tuple(layout if layout and splits(layout) else None for layout in found))
