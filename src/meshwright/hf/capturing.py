@@ -18,6 +18,7 @@ from transformers.integrations import moe
 
 from meshwright.capture.patching import replaced
 from meshwright.capture.recorder import Recorder, current_recorder
+from meshwright.hf.compat import undoing_longrope_assignments
 
 
 @contextlib.contextmanager
@@ -30,6 +31,7 @@ def adapting() -> Iterator[None]:
         (moe, "get_best_experts_implementation", _experts_implementation),
     ]
     with contextlib.ExitStack() as stack:
+        stack.enter_context(undoing_longrope_assignments())
         for owner, name, substitute in substitutes:
             if hasattr(owner, name):
                 stack.enter_context(replaced(owner, name, _while_recording(getattr(owner, name), substitute)))
