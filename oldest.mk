@@ -1,1 +1,10 @@
-# Proves the floors of the dependencies.
+# Proves the floors of pyproject.toml: the tests, in an environment that holds exactly those versions.
+
+.PHONY: test-oldest
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/python -m pytest -q -n 2 --dist worksteal --ignore tests/launch/test_ray.py
+
+.venv-oldest/.installed: tests/oldest/requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --requirement $< --editable .
+	touch $@
