@@ -42,6 +42,14 @@ def check_values_and_gradients_are_the_cpus():
     assert_close([each.grad.cpu() for each in twin.parameters()], [each.grad for each in model.parameters()])
 
 
+def check_numbers_promote_as_on_the_cpu():
+    for dtype in (torch.int32, torch.bfloat16):
+        for work in (lambda x: x % 3, lambda x: 2.5 - x, lambda x: x.fmod(2.0) // 2, lambda x: x[1].xlogy(2)):
+            x = torch.arange(4, dtype=dtype)
+            assert_close(work(x.to(TYPE)).cpu(), work(x))
+    assert torch.arange(4, device=TYPE).histc(2, 0, 3).tolist() == [2, 2]
+
+
 def check_attention_takes_the_kernel_that_cuda_would():
     mask = torch.rand(5, 5) > 0.3
     for dtype, groups, options, kernel in [

@@ -4,11 +4,12 @@ import torch
 
 from tests.accelerator.standin import timeline
 from tests.accelerator.standin.launching import launch
-from tests.accelerator.standin.memory import on_host, unobserved
+from tests.accelerator.standin.memory import on_host, unobserved, wrapped
 
 
 def copy(destination, source, non_blocking=False):
     with unobserved():
+        source = source if isinstance(source, torch.Tensor) else wrapped(source)
         if not destination.numel() or destination.is_meta:
             return destination
         if source.is_meta:

@@ -5,6 +5,7 @@ Operators that torch composes of others on every device are left to torch, and c
 
 import functools
 import re
+from numbers import Number
 
 import torch
 
@@ -21,6 +22,7 @@ from tests.accelerator.standin.memory import (
     poison,
     tensors_in,
     unobserved,
+    wrapped,
 )
 
 aten = torch.ops.aten
@@ -32,6 +34,9 @@ _NO_VALUES = re.compile(
 _ONE_KERNEL_ON_GPUS = re.compile(r"_foreach_(?!mm)[^.]*(?!.*out$)|convolution(_backward)?$|_safe_softmax$")
 _NO_HOST_SCALARS = re.compile(r"cat|index_select|gather|scatter|index_(add|copy)|.*mm$|.*loss")
 _SPECIAL = ("empty.memory_format", "empty_strided", "_local_scalar_dense", "_efficientzerotensor")
+
+_WIDER_THAN_CPU = {"histc": lambda tensor, *args: torch.histc(tensor.double(), *args).to(tensor.dtype)}
+"""Operators whose CPU kernel lacks dtypes that CUDA's has."""
 
 
 def register():
@@ -88,7 +93,18 @@ def _facts(name):
     ]
     waits = not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(operator.tags)
     label = "attention:math" if name == "_safe_softmax" else name.partition(".")[0]
-    return operator, label, written, waits, torch.Tag.nondeterministic_seeded in operator.tags
+    operands = {at for at, each in enumerate(arguments) if str(each.type) in ("Tensor", "Optional[Tensor]")}
+
+    def compute(*args, **kwargs):
+        # A kernel in Python is given a plain number where torch had wrapped one in a tensor.
+        args = [
+            wrapped(each) if at in operands and isinstance(each, Number) else each
+            for at, each in enumerate(args)
+        ]
+        return _WIDER_THAN_CPU.get(name, operator)(*args, **kwargs)
+
+    compute._schema = operator._schema
+    return compute, label, written, waits, torch.Tag.nondeterministic_seeded in operator.tags
 
 
 def _compute(name, *args, **kwargs):
@@ -120,6 +136,8 @@ def _compute(name, *args, **kwargs):
 def _indexing(label, tensor, indices, *rest):
     """Indices from the host are copied over, and a mask is turned into positions. Either is a wait."""
     has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(indices))
+    if rest and isinstance(rest[0], Number):
+        rest = (wrapped(rest[0]), *rest[1:])
     if rest and rest[0].is_cpu and rest[0].numel() == 1 and has_mask and len(tensors_in(indices)) == 1:
         has_mask = len(rest) > 1 and rest[1]  # unless it accumulates, this is a masked_fill_
     elif rest and rest[0].is_cpu and not rest[0].ndim:

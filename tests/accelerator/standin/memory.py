@@ -13,7 +13,7 @@ KEY = "CUDA" if TYPE == "cuda" else "PrivateUse1"
 
 shim = ctypes.PyDLL(os.path.join(os.environ[FOLDER], "shim.so"))
 shim.point.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int]
-shim.poison_storage.argtypes = [ctypes.c_void_p]
+shim.poison_storage.argtypes = shim.wrap_number.argtypes = [ctypes.c_void_p]
 shim.current_stream.restype = shim.used_bytes.restype = shim.peak_bytes.restype = ctypes.c_int64
 
 _ABOVE_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.Python)
@@ -52,6 +52,14 @@ def on_device(tensor, index):
 def poison(tensor):
     """Fills its whole storage with NaN or -1, as memory that nothing has written yet."""
     shim.poison_storage(tensor._cdata)
+    return tensor
+
+
+def wrapped(number):
+    """The tensor that torch makes of a Python number, which gives way in type promotion."""
+    wide = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    tensor = torch.tensor(number, dtype=wide, device="cpu")
+    shim.wrap_number(tensor._cdata)
     return tensor
 
 

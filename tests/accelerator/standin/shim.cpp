@@ -220,6 +220,7 @@ void poison_storage(c10::TensorImpl* tensor) {
   poison(const_cast<void*>(tensor->storage().data()), tensor->storage().nbytes());
 }
 
+void wrap_number(c10::TensorImpl* tensor) { tensor->set_wrapped_number(true); }
 int current_device() { return current; }
 int64_t current_stream() { return streams[current]; }
 int64_t used_bytes(int index) { return used[index]; }
