@@ -63,4 +63,4 @@ def _choose_kernel(graph: RankGraph, context: Context) -> RankGraph:
     return each_replaced(graph, replacement)
 
 
-EXPERTS = Pass(_choose_kernel, is_checked=True)
+EXPERTS = Pass(_choose_kernel, is_checked=True, serves_inductor=True)
