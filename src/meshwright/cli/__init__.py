@@ -16,7 +16,10 @@ def _launch(arguments: list[str]) -> None:
 
 def _launch_flags(beginning: str) -> list[Any]:
     """For completion, since Typer does not know the flags of a command that argparse parses."""
-    from typer._click.shell_completion import CompletionItem
+    try:
+        from typer._click.shell_completion import CompletionItem
+    except ImportError:  # earlier versions depend on Click, and have no copy of it
+        from click.shell_completion import CompletionItem  # type: ignore[assignment]
 
     from meshwright.cli.launch import _parser
 

@@ -259,5 +259,11 @@ def _toolchain(device: torch.device) -> str:
 @functools.cache
 def _processor() -> str:
     """Kernels use every instruction that the builder's processor has."""
-    features = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
+    if hasattr(torch.cpu, "get_capabilities"):
+        features = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
+    elif (listing := Path("/proc/cpuinfo")).exists():  # torch 2.10
+        lines = listing.read_text().splitlines()
+        features = sorted({line for line in lines if line.startswith(("flags", "Features"))})
+    else:
+        features = [platform.node()]
     return repr((platform.machine(), torch.backends.cpu.get_cpu_capability(), features))
