@@ -80,7 +80,7 @@ def assemble(
     returned = {tensor.root for tensor in tensors_in(outputs)}
     distinct = {tensor.name for tensor in tensors if tensor.root in returned}
 
-    parameters = set(recording.parameters)
+    weights = {*recording.parameters, *recording.buffers}
     convert = _Converter(sizes)
     sizes.fix_constrained()
     graph_outputs = tuple(map(convert.output, outputs))
@@ -104,9 +104,7 @@ def assemble(
         sizes=sizes.sizes,
         written=written,
         pins={
-            call.args["self"].name: call.mark
-            for call in calls
-            if call.mark and call.args["self"] in parameters
+            call.args["self"].name: call.mark for call in calls if call.mark and call.args["self"] in weights
         },
         train=recorder.train,
         trainable=recording.trainable,

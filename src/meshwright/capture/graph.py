@@ -71,7 +71,7 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
     written: frozenset[str]
     """The values whose memory is written in place."""
     pins: dict[str, Mark]
-    """How the user wants parameters to be stored."""
+    """How the user wants parameters and buffers to be stored."""
     train: bool
     trainable: frozenset[str]
     """The parameters and inputs that get a gradient."""
@@ -141,9 +141,14 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
         """The size of the first input's first dim, unless that is fixed."""
         return next((v.shape[0] for v in self.inputs if v.shape and isinstance(v.shape[0], Symbol)), None)
 
+    @property
+    def weights(self) -> tuple[Value, ...]:
+        """What the module holds."""
+        return self.parameters + self.buffers
+
     def sources(self) -> list[Value]:
         """The tensors that no operator makes."""
-        return [*self.inputs, *self.parameters, *self.buffers, *(literal.value for literal in self.literals)]
+        return [*self.inputs, *self.weights, *(literal.value for literal in self.literals)]
 
     def sizes_in(self, shapes: Sequence[Shape], counters: Sequence[int]) -> dict[int, int] | None:
         """The value of each symbol in a call of this kind, or None if this graph does not serve its sizes."""

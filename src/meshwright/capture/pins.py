@@ -31,16 +31,24 @@ def named_arguments(
 
 
 def pin(
-    recorder: Recorder, tensors: Mapping[str, torch.Tensor], pins: Mapping[str, Spec], strict: bool
+    recorder: Recorder,
+    tensors: Mapping[str, torch.Tensor],
+    buffers: Mapping[str, torch.Tensor],
+    pins: Mapping[str, Spec],
+    strict: bool,
 ) -> None:
     """Of several globs that match a tensor, the last counts. With `strict`, each must match something."""
-    marks = {}
+    marks, tensors = {}, {**buffers, **tensors}
     for glob, spec in pins.items():
         names = [name for name in tensors if fnmatchcase(name, glob)]
+        # A glob for all of a layer's tensors is not meant for its counters.
+        ndim = len(spec) if isinstance(spec, Sequence) else None
+        names = [name for name in names if name not in buffers or buffers[name].ndim == ndim] or names
         if strict and not names:
-            examples = ", ".join(list(tensors)[:4])
+            examples = ", ".join(sorted(tensors, key=buffers.__contains__)[:4])
             raise ShardingError(
-                f"shard={glob!r} matches no parameter and no argument. The names begin: {examples}."
+                f"shard={glob!r} matches no parameter and no argument, nor any buffer. The names begin: "
+                f"{examples}."
             )
         for name in names:
             given = recorder.mesh._given

@@ -51,7 +51,7 @@ class Setting:
     train: bool = False
     pins: Mapping[str, Spec] = field(default_factory=dict)
     whole_shapes: Mapping[str, Shape] | None = None
-    """For a model that is split already: the shapes of parameters of which it holds only a shard."""
+    """For a model that is split already: the shapes of weights of which it holds only a shard."""
     fixed_sizes: bool = False
     spreads_batch: bool = False
     """Dropout and batch norm are recorded so that they can be split, as training on several ranks needs."""
@@ -189,7 +189,8 @@ def _trace(
             named = dict(module.named_parameters(remove_duplicate=False)) | named_arguments(
                 forward, args, kwargs
             )
-            pin(recorder, named, setting.pins, strict=setting.whole_shapes is None)
+            buffered = dict(module.named_buffers(remove_duplicate=False))
+            pin(recorder, named, buffered, setting.pins, strict=setting.whole_shapes is None)
             result = forward(*args, **kwargs)
         changed = undo_tensor_assignments(state, recorder)
         flat = Flattener(for_result=True, is_on_host=target.is_on_host)

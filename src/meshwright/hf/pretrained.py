@@ -21,7 +21,7 @@ from meshwright.distributed.world import World
 from meshwright.errors import PlanError
 from meshwright.hf import checkpoint, skeleton
 from meshwright.hf.adapter import Adapter
-from meshwright.hf.compat import CACHE, cache_argument
+from meshwright.hf.compat import CACHE, cache_argument, mask_without_padding
 from meshwright.hf.context import context_length
 from meshwright.hf.example import training_inputs
 from meshwright.hf.model import STATE, SplitPretrainedModel
@@ -124,6 +124,9 @@ def load(
         rows = (batch or 1) * parts
         example, largest = (_first_call(model, world, rows, tokens) for tokens in (_EXAMPLE_TOKENS, seq))
     searched = search_once(world, planner, example, largest)
+    for value in searched.split_weights():
+        if value.name not in sources:  # a buffer that the model computes for itself
+            sources[value.name] = first_ranks(world, own := model.get_buffer(value.name), own.detach)
     split(world, planner, searched, sources, STATE, example, SplitPretrainedModel)
     type(model)._meshwright_adapter = lora
     engine = engine_of(model)
@@ -171,6 +174,7 @@ def _first_call(model: Any, world: World, batch: int, tokens: int) -> Arguments:
         name = cache_argument(model.forward) or CACHE
         kwargs[name] = DynamicCache(config=model.config.get_text_config(decoder=True))
     ids = torch.zeros(batch, tokens, dtype=torch.long)
+    kwargs |= mask_without_padding(model.forward, ids)
     kwargs = model.prepare_inputs_for_generation(ids, is_first_iteration=True, **kwargs)
     return Arguments((), {**kwargs, "return_dict": True}, STATE, world.device.type)
 

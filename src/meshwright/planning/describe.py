@@ -113,6 +113,7 @@ def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Sum
         collectives.append(Collective(move.step.kind, axis, *place, size, taken, reason, move.is_backward))
         if user:
             seconds[move.position] += taken
+    listed = dict.fromkeys([*graph.parameters, *placed.split_weights()])
     return Summary(
         mesh=mesh,
         hardware=tuple(each.name for each in costs.hardware),
@@ -124,7 +125,7 @@ def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Sum
         limit_bytes=by_rank(mesh, limits) if limits else None,
         compute_seconds=compute,
         communication_seconds=sum(each.seconds for each in collectives),
-        weights=[_weight(value, placed.sources[value.name], costs) for value in graph.parameters],
+        weights=[_weight(value, placed.sources[value.name], costs) for value in listed],
         collectives=collectives,
         replicated=[
             Replicated(op.target, op.module, op.line, taken)

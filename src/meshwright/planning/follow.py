@@ -35,7 +35,7 @@ def follow(searched: Placed, graph: Graph, sources: dict[str, Layout], costs: Co
     stages = list(itertools.accumulate((known.get(role, 0) for role in _roles(graph.ops)), max))
     whole = {name: with_placement(layout, axis, REPLICATED) for name, layout in sources.items()}
     placed = _follow(unstaged(searched, axis), graph, whole, costs)
-    return staged(placed.replace(sources=sources), stages, parts, moves_weights=False)
+    return writes.tied(staged(placed.replace(sources=sources), stages, parts, moves_weights=False))
 
 
 def _follow(searched: Placed, graph: Graph, sources: dict[str, Layout], costs: Costs) -> Placed:

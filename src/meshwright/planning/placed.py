@@ -10,7 +10,7 @@ import msgspec
 
 from meshwright.capture.cleanup import without_unused
 from meshwright.capture.graph import Graph
-from meshwright.sharding.layout import REPLICATED, Layout, Placement, Split, splits
+from meshwright.sharding.layout import REPLICATED, Layout, Placement, Split, is_whole, splits
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.op import Op, Value
 from meshwright.sharding.sizes import product
@@ -64,6 +64,10 @@ class Placed(msgspec.Struct, frozen=True, dict=True):
     def on(self, mesh: Mesh) -> Mesh:
         """The mesh that the layouts refer to, for the one that the user gave."""
         return mesh._finer(self.graph.axes)._dealing(self.proportions)
+
+    def split_weights(self) -> list[Value]:
+        """The parameters and buffers of which a rank holds only a part."""
+        return [value for value in self.graph.weights if not is_whole(self.sources[value.name])]
 
     def only_loss(self) -> Placed:
         """Without the other outputs, and the work that only they need."""

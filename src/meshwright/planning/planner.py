@@ -79,9 +79,9 @@ class Planner:
             graph = self._capture(call, searched, part)
             costs = self.costs(graph).on(searched.on(self.mesh))
             sources = given_layouts(graph, call.layouts, costs)
+            sources |= {v.name: searched.sources.get(v.name, replicated(costs.mesh)) for v in graph.weights}
             for value in graph.parameters:
-                layout = sources[value.name] = searched.sources.get(value.name, replicated(costs.mesh))
-                if value.name in graph.written and not is_whole(layout):
+                if value.name in graph.written and not is_whole(sources[value.name]):
                     raise CaptureError(
                         f"This call writes to {value.name}, which is split. Plan with such a call."
                     )
@@ -102,12 +102,7 @@ class Planner:
         return Costs(self.mesh._finer(graph.axes), self.hardware, sizes, blocked)
 
     def _capture(self, call: Arguments, searched: Placed | None, part: str = "") -> Graph:
-        parameters = searched.graph.parameters if searched else ()
-        shapes = {
-            each.name: each.shape
-            for each in parameters
-            if searched and not is_whole(searched.sources[each.name])
-        }
+        shapes = {each.name: each.shape for each in searched.split_weights()} if searched else None
         with self.progress.stage(
             "Capturing the model" if searched is None else "Capturing a new kind of call"
         ):
@@ -115,7 +110,7 @@ class Planner:
                 searched.on(self.mesh) if searched else self.mesh,
                 call.learns,
                 {} if part else self.options.pins,
-                shapes if searched else None,
+                shapes,
                 spreads_batch=self.options.train and self.mesh.size > 1,
                 device_type=self.device_type,
             )

@@ -78,6 +78,8 @@ class Microseconds:
         if node.rule:
             seconds = self._costs.compute_seconds(node.rule, choice, self._learning)
             seconds += self._penalty * len(self._batch - split_axes) * (node.rule.multiply_adds != 0)
+        elif node.is_buffer:  # users read buffers, so sparing each rank the taking of its part is not enough
+            seconds = 2 * self._costs.operator_seconds * len(split_axes)
         elif node.is_parameter:
             seconds = self._costs.update_seconds(node.tensors[0], choice[0]) * node.learns
             seconds += (

@@ -26,6 +26,7 @@ from meshwright.sharding.mesh import Mesh
 from meshwright.units import format_bytes
 
 _ROUNDS = 4
+_SMALL_BYTES = 1 << 20
 _OUT_OF_TIME = (
     "The search ran out of time: this is the best plan that it had found. Pins with shard= narrow it."
 )
@@ -36,7 +37,7 @@ def search(
 ) -> Placed:
     """Minimises time at the sizes of `costs`, within the memory limit at the sizes of `largest`.
 
-    `given` has the layout of every source but the parameters that are free to be split.
+    `given` has the layout of every source but the weights that are free to be split.
     """
     mesh, limits = costs.mesh, options.memory
     allows = Strategies(graph, options.strategies_on(mesh)).allows
@@ -53,7 +54,7 @@ def search(
         stages = [] if axis is None else balanced(graph, timing, axis, options.chunks, by_memory)
         placed, needed = _Search(graph, space, timing, sizing, options, stages, started).run()
         if needed is None or limits is None or all(needed.peak <= limits):
-            _warn_of_idle_marks(placed, mesh)
+            _warn_of_idle_marks(placed, timing.mesh)
             return placed
         attempts.append(needed)
     assert limits is not None
@@ -62,8 +63,14 @@ def search(
 
 
 def given_layouts(graph: Graph, inputs: Sequence[Layout | None], costs: Costs) -> dict[str, Layout]:
-    """The layouts that are not ours to choose. Buffers, and parameters that are written to, stay whole."""
+    """The layouts that are not ours to choose. Parameters that are written to stay whole, and so do small
+    buffers that are only read, unless they are pinned."""
     free = {value.name for value in graph.parameters} - graph.written
+    free |= {
+        value.name
+        for value in graph.buffers
+        if value.name in graph.pins or value.name in graph.written or costs.whole_bytes(value) > _SMALL_BYTES
+    }
     given = {value.name: replicated(costs.mesh) for value in graph.sources() if value.name not in free}
     return given | {value.name: layout for value, layout in zip(graph.inputs, inputs) if layout}
 
@@ -144,7 +151,10 @@ class _Search:
 
 def _warn_of_idle_marks(placed: Placed, mesh: Mesh) -> None:
     for op, choice in placed.steps():
-        if op.mark and op.aliased and not op.mark.allows(choice[0], op.inputs[0].shape, mesh):
+        if not (op.mark and op.aliased):
+            continue
+        layouts = (choice[0], placed.layouts[op.inputs[0].name])  # they differ for a borrowed buffer
+        if not any(op.mark.allows(layout, op.inputs[0].shape, mesh) for layout in layouts):
             reason = "the tensor is written in place, and not all of its writes and views can be split so"
             warnings.warn(
                 f"{op.line or op.inputs[0].name}: this annotation has no effect: {reason}.", stacklevel=1

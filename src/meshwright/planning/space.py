@@ -34,6 +34,8 @@ class Node:
     tensors: tuple[Value, ...]
     rule: Rule | None = None
     is_parameter: bool = False
+    """It is a weight whose layout is to be chosen."""
+    is_buffer: bool = False
     learns: bool = False
     """It has a part in the backward pass."""
     is_blocked: bool = False
@@ -48,7 +50,7 @@ class Node:
         if self.rule is not None:
             return self.rule.following(slot, placement)
         fixed = isinstance(placement, Split) and isinstance(placement.cut.units, int)
-        can_be_owned = isinstance(placement, int) and self.tensors[0].ndim > 0
+        can_be_owned = isinstance(placement, int) and self.tensors[0].ndim > 0 and not self.is_buffer
         return (placement,) if self.is_parameter and (fixed or can_be_owned) else None
 
 
@@ -86,7 +88,7 @@ class Space:
         Without `gathers`, what it takes to hand the outputs back whole is left out. The `blocked` weights are
         stored in blocks, between which they can be cut without adding padding.
         """
-        learning = graph.needs_gradient
+        learning, buffers = graph.needs_gradient, {value.name for value in graph.buffers}
         self._nodes: dict[Hashable, Node] = {}
         self._shares = len(graph.ops) > _SHARE_ABOVE_OPS
         self.of_source: dict[str, Node] = {}
@@ -102,7 +104,7 @@ class Space:
             node = self.of_source[value.name] = self._node((key, mark, value.name in learning), (value,))
             node.is_parameter, node.mark, node.learns = free, mark, value.name in learning
             node.choices = [] if free else [(given[value.name],)]
-            node.is_blocked = value.name in blocked
+            node.is_blocked, node.is_buffer = value.name in blocked, value.name in buffers
             made[value.name] = (node, 0)
         occurrences = Counter[Hashable]()
         for op in graph.ops:
@@ -183,7 +185,7 @@ def combinations(options: Sequence[Sequence[Strategy]]) -> Iterable[Choice]:
 def marked(
     choices: list[Choice], mark: Mark | None, owners: Sequence[int], tensors: Sequence[Value], mesh: Mesh
 ) -> list[Choice]:
-    """Those that honour the annotations, if any do: a write in place, for one, runs on every rank."""
+    """Those that honour the annotations, if any do: a write in place, for one, has no owner."""
     wanted = [(axis, owner) for axis, owner in enumerate(owners) if owner >= 0]
     return [
         each

@@ -67,6 +67,7 @@ class Summary:
     compute_seconds: float
     communication_seconds: float
     weights: list[Weight]
+    """The parameters, and the buffers that are split."""
     collectives: list[Collective]
     replicated: list[Replicated]
     notes: list[str]

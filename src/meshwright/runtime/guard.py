@@ -25,7 +25,7 @@ _HARMLESS = {
 
 
 class ShardTable(dict[str, Any]):
-    """A module's parameters. Users get the shards; a method of a module gets one that it cannot use."""
+    """A module's weights. Users get the shards; a method of a module gets one that it cannot use."""
 
     def __init__(self, parameters: Mapping[str, Any] = {}, shards: Collection[str] = ()) -> None:
         super().__init__(parameters)
@@ -57,7 +57,8 @@ class _Shard(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        if name not in _HARMLESS:
+        is_reset = name in ("zero_", "fill_") and not any(isinstance(each, _Shard) for each in args[1:])
+        if name not in _HARMLESS and not (is_reset and not args[0].requires_grad):
             raise ShardingError(
                 "A method of the model uses a weight of which this rank holds only a shard. Only "
                 "`forward`, of the model or of a part, runs split: move the work there."

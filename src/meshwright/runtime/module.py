@@ -20,7 +20,7 @@ from meshwright.runtime.guard import ShardTable
 from meshwright.runtime.local_batch import Call, shard_of
 from meshwright.runtime.local_calls import LocalCalls
 from meshwright.runtime.pitfalls import RefusedTo
-from meshwright.sharding.layout import is_whole
+from meshwright.runtime.watch import named_weights
 
 _is_gathering = contextvars.ContextVar("is_gathering", default=False)
 
@@ -87,12 +87,14 @@ def install(
     module: torch.nn.Module, searched: Placed, make: Callable[[], Engine], mixin: type[SplitModule]
 ) -> None:
     """From here on, calling `module` runs this rank's programs."""
-    split = [value.name for value in searched.graph.parameters if not is_whole(searched.sources[value.name])]
-    shards = {id(module.get_parameter(name)) for name in split}
+    weights = named_weights(module)
+    shards = {id(weights[value.name]) for value in searched.split_weights()}
     for path, part in module.named_modules():
         if own := {name for name, each in part._parameters.items() if id(each) in shards}:
             part._parameters = ShardTable(part._parameters, own)
-        if path and any(id(parameter) in shards for parameter in part.parameters()):
+        if own := {name for name, each in part._buffers.items() if id(each) in shards}:
+            part._buffers = ShardTable(part._buffers, own)
+        if path and any(id(each) in shards for each in (*part.parameters(), *part.buffers())):
             part.forward = _routed(part.forward, module, path)
             part.register_state_dict_pre_hook(_refuse_shards)
 

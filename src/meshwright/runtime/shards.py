@@ -13,6 +13,7 @@ from meshwright.lowering.localize import deal_of
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.module import engine_of, giving_shards
 from meshwright.runtime.sources import Selection
+from meshwright.runtime.watch import named_weights
 from meshwright.sharding.layout import REPLICATED, Layout, held_units, is_absent, is_whole, local_shape
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.route import route
@@ -26,7 +27,7 @@ def selection(layout: Layout, mesh: Mesh, rank: int) -> Selection:
 
 
 def whole(engine: Engine, name: str, shard: torch.Tensor) -> torch.Tensor:
-    """Gathers a tensor that is laid out as the parameter `name` is. Every rank must call this."""
+    """Gathers a tensor that is laid out as the weight `name` is. Every rank must call this."""
     mesh, layout = engine.mesh, engine.layout_of(name)
     at = mesh.coordinates(engine.world.rank)
     for step in route(layout, (REPLICATED,) * len(layout)):
@@ -57,7 +58,7 @@ def gathered(
 ) -> dict[str, torch.Tensor]:
     engine = engine_of(model)
     keeps = rank is None or rank == engine.world.rank
-    first_names = {id(each): name for name, each in model.named_parameters()}
+    first_names = {id(each): name for name, each in named_weights(model).items()}
     wholes: dict[int, torch.Tensor] = {}
     tensors = {}
     with giving_shards():

@@ -21,7 +21,6 @@ from meshwright.runtime.safetensors_file import Stored, read_header
 from meshwright.runtime.shards import selection
 from meshwright.runtime.sources import Runs, Selection, Source
 from meshwright.runtime.watch import named_weights
-from meshwright.sharding.layout import is_whole
 from meshwright.sharding.op import from_name
 
 
@@ -80,11 +79,7 @@ class _Reader:
     def require_fit(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
         engine, saved = self._engine, self._saved
         shapes: dict[str, Any] = {name: tuple(each.shape) for name, each in named_weights(model).items()}
-        shapes |= {
-            v.name: v.shape
-            for v in engine.searched.graph.parameters
-            if not is_whole(engine.layout_of(v.name))
-        }
+        shapes |= {value.name: value.shape for value in engine.searched.split_weights()}
         stored = {
             key.removeprefix("weights/"): each.shape
             for key, each in saved.tensors.items()

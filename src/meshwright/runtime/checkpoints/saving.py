@@ -83,7 +83,7 @@ def _own_part(
 ) -> tuple[index.Index, dict[str, torch.Tensor]]:
     """The index of this rank's share alone, and the tensors that it has to write."""
     rank, weights = engine.world.rank, named_weights(model)
-    shapes: dict[str, Any] = {value.name: value.shape for value in engine.searched.graph.parameters}
+    shapes: dict[str, Any] = {value.name: value.shape for value in engine.searched.graph.weights}
     at = engine.mesh.coordinates(rank)
     own = {name: each for name, each in weights.items() if is_first_holder(engine.layout_of(name), at)}
     entries, tensors = {}, {}
