@@ -67,6 +67,7 @@ def environment(guise, devices=2):
         FOLDER: str(folder.parent),
         "MESHWRIGHT_SYSROOT": str(folder / "root"),
         "TRITON_INTERPRET": "1",
+        "USE_HUB_KERNELS": "0",  # or transformers would download binaries for a real device
     }
 
 
@@ -135,6 +136,21 @@ def _write_machine(folder, guise, devices):
             for n in cards
         )
         write("bin/npu-smi", _tool({"info": table}))
+        for name in ("davinci_manager", "devmm_svm", "hisi_hdc"):
+            write(f"root/dev/{name}")
+        if devices == 2:  # as many as the stand-in for AscendCL has, which `doctor` asks for
+            command = [
+                _COMPILER,
+                "-x",
+                "c",
+                "-shared",
+                "-fPIC",
+                "-pthread",
+                _ROOT / "tests/devices/ascendcl.c",
+            ]
+            subprocess.run(
+                [*command, "-o", folder / "lib/libascendcl.so"], check=True, env={"PATH": _REAL_PATH}
+            )
         if shutil.which("nvidia-smi"):
             write("bin/nvidia-smi", _tool({}))
     # torch calls this entry point at the end of its import, as it does a vendor's.
