@@ -107,7 +107,7 @@ def test_a_plan_with_an_adapter_counts_only_its_gradients():
         (peft.LoraConfig(use_dora=True), "starts from the model's whole weights"),
         (peft.LoraConfig(layer_replication=[(0, 1)]), "layer_replication renumbers"),
         (peft.LoraConfig(alora_invocation_tokens=[5], task_type="CAUSAL_LM"), "PEFT's own forward"),
-        (peft.LoraConfig(kasa_config={}), "kasa_config changes"),
+        ("kasa", "kasa_config changes"),
         (peft.LoraConfig(target_modules="("), "does not fit"),
         (peft.LoraConfig(target_parameters=["mlp.up_proj.weight"]), "has target_parameters"),
         (peft.IA3Config(), "Give a peft.LoraConfig"),
@@ -119,6 +119,10 @@ def test_an_adapter_that_cannot_be_used_is_refused(tmp_path, monkeypatch, adapte
     monkeypatch.chdir(tmp_path)
     save_tiny("base", "llama", num_hidden_layers=1)
     peft.get_peft_model(zoo.build("llama"), peft.LoraConfig()).save_pretrained("other")
+    (tmp_path / "kasa").mkdir()  # by hand, since not every PEFT knows this setting
+    (tmp_path / "kasa/adapter_config.json").write_text(
+        json.dumps({"peft_type": "LORA", "kasa_config": {"beta": 0.1}})
+    )
     with pytest.raises(mw.MeshwrightError, match=message):
         on_ranks(1, "base", id, adapter=adapter)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
 import re
 import sys
@@ -78,7 +79,7 @@ def _config(adapter: Any) -> Any:
         raise LoadError(
             f"adapter= is a {type(adapter).__name__}. Give a peft.LoraConfig, or a LoRA's folder."
         )
-    faults = [f"{name} {reason}" for name, reason in _UNSUPPORTED.items() if getattr(adapter, name)]
+    faults = [f"{name} {reason}" for name, reason in _UNSUPPORTED.items() if getattr(adapter, name, None)]
     if adapter.init_lora_weights not in _INDEPENDENT_STARTS:
         faults.append(f"init_lora_weights={adapter.init_lora_weights!r} needs the whole weights in one place")
     if faults:
@@ -96,6 +97,9 @@ def _read_config(file: Path) -> Any:
         config = reader.from_pretrained(str(file.parent))
         if config.peft_type == "LORA":
             msgspec.convert(config, _Settings, from_attributes=True)
+            # An earlier PEFT drops the settings that it does not know, and would compute something else.
+            stored = json.loads(file.read_bytes())
+            vars(config).update({name: stored.get(name) for name in _UNSUPPORTED.keys() - vars(config)})
     except Exception as error:
         reason = f"unknown peft_type {error}" if isinstance(error, KeyError) else error
         raise LoadError(
