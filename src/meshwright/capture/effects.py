@@ -40,13 +40,15 @@ def settle_writes(
             aliases[tensor.root].append((index, tensor))
     last_use.update(dict.fromkeys(tensors_in(outputs), len(calls)))
 
-    shared = set()
+    shared, trains = set(), any(tensor.learns for tensor in sources)
     for index, call in enumerate(calls):
         if call.operator._opname == "as_strided":  # it reads memory that its argument may not cover
             shared.add(call.args["self"].root)
         for tensor in call.writes:
             observed = any(made < index < last_use.get(alias, -1) for made, alias in aliases[tensor.root])
-            if observed or tensor.root in sources or _functional(call) is None:
+            # The functional `copy` has no derivative.
+            must_write = trains and call.operator is aten.copy_.default and _as_copy(call) is None
+            if observed or must_write or tensor.root in sources or _functional(call) is None:
                 shared.add(tensor.root)
 
     settled, pinned = [], set()

@@ -91,7 +91,8 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
     @functools.cached_property
     def needs_gradient(self) -> frozenset[str]:
         names = set(self.trainable)
-        floats = {v.name for op in self.ops for v in op.results if "float" in v.dtype or "complex" in v.dtype}
+        values = (*self.inputs, *self.buffers, *(value for op in self.ops for value in op.results))
+        floats = {value.name for value in values if "float" in value.dtype or "complex" in value.dtype}
         # A write reaches every alias of its target, so any written memory may need one.
         names |= floats & self.written if names else set()
         for op in self.ops if names else ():
