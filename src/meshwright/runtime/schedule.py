@@ -58,9 +58,10 @@ def _orders(parts: int, chunks: int, microbatches: int) -> list[list[Action]]:
         # A stage takes its micro-batches in order. torch's table numbers the last rank's from 1.
         seen, order = Counter[tuple[int, str]](), []
         for step in filter(None, table[rank]):
-            stage, kind = key = step.stage_index, step.computation_type.value
-            if kind in ("F", "B") and seen[key] < microbatches:
-                order.append(Action(stage, seen[key], kind == "B"))
+            stage, kind = key = step.stage_index, step.computation_type.name
+            if kind in ("FORWARD", "FULL_BACKWARD") and seen[key] < microbatches:
+                order.append(Action(stage, seen[key], kind == "FULL_BACKWARD"))
                 seen[key] += 1
+        assert len(order) == 2 * chunks * microbatches, "each stage takes each micro-batch both ways"
         orders.append(order)
     return orders
