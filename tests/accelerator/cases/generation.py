@@ -47,6 +47,11 @@ def bfloat16(folder):
     return {"largest error of a logit": error, "the plain model's": rounding}
 
 
+@case(on=("shared", "each"), warns=WITHOUT_REPLAY)
+def a_rank_without_heads(folder):
+    return same_tokens(saved(folder, num_key_value_heads=1, tie_word_embeddings=True), SIZES[:1])
+
+
 @case(on=("one",), warns=ONE_BY_ONE)
 def other_architectures(folder):
     """Biases and learned positions; sliding windows and capped logits; experts."""

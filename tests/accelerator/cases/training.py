@@ -22,9 +22,12 @@ def train(model, is_split, autocast):
     for step in range(STEPS):
         ids = prompt(2 * mw.world_size(), 12 + step)["input_ids"]
         with standin.counting() as counts:
-            with torch.autocast(mw.device().type, torch.bfloat16, enabled=autocast):
-                loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-            loss.backward()
+            if is_split and not autocast:
+                loss = mw.forward_backward(model, input_ids=ids, labels=ids)
+            else:
+                with torch.autocast(mw.device().type, torch.bfloat16, enabled=autocast):
+                    loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+                loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         losses.append(loss.detach())
@@ -52,11 +55,17 @@ def same_steps(path, strategy, **options):
 
 @case()
 def float32(folder):
-    strategies = ("tensor", "fsdp", "pipeline") if mw.world_size() == 2 else ("tensor", "fsdp")
-    return {
-        f"error of the update, {strategy}": same_steps(saved(folder), strategy)
-        for strategy in (strategies if mw.world_size() > 1 else ("auto",))
-    }
+    strategy = "fsdp" if mw.world_size() > 1 else "auto"
+    return {"error of the update": same_steps(saved(folder), strategy)}
+
+
+@case(on=("shared", "each"))
+def other_strategies(folder):
+    """With a single head of keys, so that only one rank has a part of attention."""
+    path = saved(folder, num_key_value_heads=1)
+    ways = {"tensor": {"recompute": True}, "data": {"microbatches": 2}}
+    ways |= {"pipeline": {}} if mw.world_size() == 2 else {}
+    return {f"error, {strategy}": same_steps(path, strategy, **ways[strategy]) for strategy in ways}
 
 
 @case()
