@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_buffer_registration_hook
-from transformers import GenerationConfig
+from transformers import Cache, GenerationConfig, GenerationMixin
 from transformers.generation import utils
 
 from meshwright.capture.recorder import current_recorder
@@ -20,6 +20,8 @@ CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 """Every name that it can have. Mamba's is `cache_params` wherever the usual one is `past_key_values`."""
 STREAMS_FIRST = not hasattr(utils, "StopCheck")
 """Whether `generate` gives a token to the streamer before it asks the stopping criteria, or after."""
+_DROPS_MASK = "_mask_length" in inspect.get_annotations(GenerationConfig)
+_STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 def cache_argument(forward: Callable[..., Any]) -> str | None:
@@ -30,10 +32,36 @@ def cache_argument(forward: Callable[..., Any]) -> str | None:
 
 def mask_without_padding(forward: Callable[..., Any], ids: torch.Tensor) -> dict[str, torch.Tensor]:
     """What `generate` passes for a prompt without padding: a mask of ones, or in later versions none."""
-    is_dropped = "_mask_length" in inspect.get_annotations(GenerationConfig)
-    if is_dropped or "attention_mask" not in inspect.signature(forward).parameters:
+    if _DROPS_MASK or "attention_mask" not in inspect.signature(forward).parameters:
         return {}
     return {"attention_mask": torch.ones_like(ids)}
+
+
+class GenerationBackports:
+    """What later versions of `generate` do by themselves, for a class that precedes the model's own."""
+
+    def _prepare_cache_for_generation(self, config: Any, kwargs: Any, *args: Any, **options: Any) -> Any:
+        """Marks a cache that the caller passed, and may therefore look into."""
+        for name in CACHE_ARGUMENTS:
+            if isinstance(kwargs.get(name), Cache):
+                kwargs[name]._is_user_defined = True
+        return super()._prepare_cache_for_generation(config, kwargs, *args, **options)  # type: ignore[misc]
+
+    def _prefill(self: Any, input_ids: Any, config: Any, kwargs: Any, *args: Any, **options: Any) -> Any:
+        """Drops a mask of ones, for which every later step would copy the cache once for each query head."""
+        mask = kwargs.get("attention_mask")
+        may_drop = not _DROPS_MASK and mask is not None and _has_usual_steps(self, kwargs)
+        is_needless = may_drop and bool(mask.all())  # read now, while the device has little to finish
+        outputs = super()._prefill(input_ids, config, kwargs, *args, **options)  # type: ignore[misc]
+        if is_needless:
+            kwargs["attention_mask"] = None
+        return outputs
+
+
+def _has_usual_steps(model: Any, kwargs: dict[str, Any]) -> bool:
+    """A model that prepares its own steps may count the tokens in the mask."""
+    is_usual = all(getattr(type(model), name) is getattr(GenerationMixin, name) for name in _STEP_METHODS)
+    return is_usual and isinstance(kwargs.get(CACHE), Cache) and bool(kwargs.get("use_cache"))
 
 
 @contextlib.contextmanager
