@@ -32,6 +32,10 @@ def run(command, deadline):
     return code, texts[0], texts[1][-_KEPT_CHARACTERS:]
 
 
+def ending(code):
+    return "It ran out of time." if code is None else f"It ended with code {code}."
+
+
 def _stop(process):
     process.terminate()
     try:
@@ -63,8 +67,7 @@ def run_cases(placement, cards, cases, only, deadline):
             files = sorted(Path(folder).glob("rank-*.jsonl"))
             ranks = [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
         planned = ranks[0][0]["planned"] if ranks else []
-        ending = "It ran out of time." if code is None else f"The job ended with code {code}."
-        broken = {"result": "failed", "detail": f"{ending}\n{errors}"}
+        broken = {"result": "failed", "detail": f"{errors}\n{ending(code)}"}
         joined = [news["joined"] for rank in ranks for news in rank if "joined" in news]
         if joined and not order["done"]:
             yield "joining the job", _worst(joined)
@@ -82,7 +85,9 @@ def run_cases(placement, cards, cases, only, deadline):
         if not is_explained:
             yield "the job", broken
         if code is None or not started:
-            yield from ((name, {"result": "not run", "detail": ending}) for name in planned[len(started) :])
+            yield from (
+                (name, {"result": "not run", "detail": ending(code)}) for name in planned[len(started) :]
+            )
         if code is None or not started or started == planned:
             return
 

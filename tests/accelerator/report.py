@@ -4,6 +4,7 @@ import contextlib
 import json
 import platform
 import subprocess
+import threading
 import time
 from importlib import metadata
 from pathlib import Path
@@ -25,10 +26,15 @@ _PACKAGES = (
 class Report:
     def __init__(self, folder):
         self.path, self._start = Path(folder, "report.md"), time.monotonic()
+        self._lock = threading.Lock()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.facts = {"ok": False, "is_complete": False, "versions": _versions(), "devices": [], "cases": []}
 
     def add(self, where, name, outcome):
+        with self._lock:
+            self._add(where, name, outcome)
+
+    def _add(self, where, name, outcome):
         entry = {"where": where, "name": name, "detail": "", "warnings": [], "figures": {}} | outcome
         self.facts["cases"].append(entry)
         reason = entry["detail"].strip().splitlines()[-1:] if entry["result"] != "passed" else []

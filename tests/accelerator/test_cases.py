@@ -88,6 +88,11 @@ def test_without_a_device_it_says_so_and_fails(tmp_path):
     assert job.returncode != 0 and "No accelerator is visible" in job.stderr and report is None
 
 
+def test_a_choice_of_nothing_does_not_pass(tmp_path):
+    job, _ = make(tmp_path, standin.environment("npu"), "--only", "docter")
+    assert job.returncode != 0 and "matches nothing" in job.stderr
+
+
 def test_missing_packages_are_named():
     job = subprocess.run(
         [sys.executable, "-S", "-m", "tests.accelerator"], cwd=ROOT, capture_output=True, text=True

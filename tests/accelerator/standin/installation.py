@@ -127,8 +127,6 @@ def _write_machine(folder, guise, devices):
         tree = "".join(f"GPU {n}: {NAMES[guise]} (UUID: {uuid(n)})\n" for n in cards)
         rows = "".join(f"{n}, {uuid(n)}, {NAMES[guise]}, {MEMORY_BYTES >> 20}\n" for n in cards)
         write("bin/nvidia-smi", _tool({"-L": tree, "--query-gpu=index,uuid,name,memory.total*": rows}))
-        write("site/torch/__init__.py", _FORWARD_TO_TORCH)
-        write("site/torch/version.py", "cuda = '13.0'\n")
     else:
         package, version = "torch_npu", importlib.metadata.version("torch").partition("+")[0]
         table = "".join(
@@ -153,6 +151,8 @@ def _write_machine(folder, guise, devices):
             )
         if shutil.which("nvidia-smi"):
             write("bin/nvidia-smi", _tool({}))
+    write("site/torch/__init__.py", _FORWARD_TO_TORCH)
+    write("site/torch/version.py", f"cuda = {'13.0' if guise == 'cuda' else None!r}\n")
     # torch calls this entry point at the end of its import, as it does a vendor's.
     info = f"site/{package}-{version}.dist-info"
     write(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n")
