@@ -32,6 +32,10 @@ class Kernel:
     """It is also tried on noise, since weights of 1 or angles of 0 would hide a fault."""
     tolerance: float = 0.0
     """The relative error to allow, where that is more than a few roundings."""
+    accepts: Callable[..., bool] | None = None
+    """Given the same arguments as `run`, says whether this call is within the kernel's limits."""
+    trial_rows: int | None = None
+    """It is tried on only so many rows of each input, where a trial on all would take much memory."""
 
 
 class KernelChecks:
@@ -100,42 +104,43 @@ class CheckedKernel:
         self._checked = _UNCHECKED
 
     def __call__(self, plain: Function, tensors: Sequence[Tensor], _: Sequence[int]) -> Sequence[Tensor]:
-        if self.kernel.name in self._checks.failures:
+        kernel, arguments = self.kernel, self._arguments(tensors)
+        if kernel.name in self._checks.failures or (kernel.accepts and not kernel.accepts(*arguments)):
             return plain(*tensors)
-        if self._checked <= torch.is_grad_enabled():
-            return self._first_use(plain, tensors)
+        is_checked = self._checked > torch.is_grad_enabled()
+        if not (is_checked or all(each.numel() for each in tensors)):
+            return plain(*tensors)
         try:
-            return self._fused(*tensors)
-        except torch.OutOfMemoryError:
-            raise
+            fault = "" if is_checked else self._first_use(plain, tensors)
+            if not fault:
+                return kernel.run(*arguments)
         except Exception as error:
-            results = plain(*tensors)  # if this raises too, the inputs are at fault
-            self._checks.failures[self.kernel.name] = _raised(error)
-            return results
+            if is_checked and isinstance(error, torch.OutOfMemoryError):
+                raise
+            fault = _raised(error)
+        results = plain(*tensors)  # if this raises too, the inputs are at fault and not the kernel
+        self._checks.failures[kernel.name] = fault
+        return results
 
-    def _fused(self, *tensors: Tensor) -> Sequence[Tensor]:
-        return self.kernel.run(*[constant if at < 0 else tensors[at] for at, constant in self._slots])
+    def _arguments(self, tensors: Sequence[Tensor]) -> list[Any]:
+        return [constant if at < 0 else tensors[at] for at, constant in self._slots]
 
-    def _first_use(self, plain: Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not all(each.numel() for each in tensors):
-            return plain(*tensors)
+    def _first_use(self, plain: Function, tensors: Sequence[Tensor]) -> str:
+        """What is wrong with the kernel, if anything. Layers that are alike share one trial."""
         kernel, learns = self.kernel, torch.is_grad_enabled()
         shapes = tuple((t.dtype, t.shape, t.stride(), learns and t.requires_grad) for t in tensors)
         case = (kernel.name, self._form, shapes)
+
+        def fused(*inputs: Tensor) -> Sequence[Tensor]:
+            return kernel.run(*self._arguments(inputs))
+
         if case not in self._checks.passed:
-            try:
-                fault = trial(
-                    self._fused, plain, tensors, self._writes, kernel.tolerance, kernel.takes_any_values
-                )
-            except Exception as error:
-                fault = _raised(error)
-            if fault:
-                results = plain(*tensors)
-                self._checks.failures[kernel.name] = fault
-                return results
+            sample = [each[: kernel.trial_rows] for each in tensors] if kernel.trial_rows else tensors
+            if fault := trial(fused, plain, sample, self._writes, kernel.tolerance, kernel.takes_any_values):
+                return fault
             self._checks.passed.add(case)
         self._checked = _GRADIENTS if learns else _VALUES
-        return self(plain, tensors, ())
+        return ""
 
 
 def _raised(error: Exception) -> str:

@@ -53,7 +53,7 @@ class _Fuser:
 
     def add(self, op: Op) -> None:
         op = op.map_inputs(lambda value: self._same.get(value.name, value))
-        if isinstance(body := op.get("body"), RankGraph):
+        if isinstance(body := op.get("body"), RankGraph) and op.target != "local.delegated":
             op = op.replace(args={**op.args, "body": fused(body)})
         elif op.target.startswith("aten.") and not (op.pinned or op.mark) and len(op.results) == 1:
             rewrites: list[Callable[[Op], Op | None]] = [

@@ -99,6 +99,6 @@ def _noise(like: Tensor, salt: int) -> Tensor:
 
 
 def _uniform(like: Tensor, count: int, salt: int) -> Tensor:
-    """Spread over (-2, 2) by a hash, which leaves the random generators alone."""
+    """Spread over (-1, 1) by a hash, which leaves the random generators alone."""
     steps = torch.arange(count, dtype=torch.float32, device=like.device)
-    return steps.sin_().mul_(4375.85 + 137.3 * salt).add_(0.37).frac_().mul_(2).to(like.dtype)
+    return steps.sin_().mul_(4375.85 + 137.3 * salt).add_(0.37).frac_().to(like.dtype)

@@ -10,6 +10,9 @@ from typing import Any
 import msgspec
 import torch
 
+from meshwright.backends.fusion.passes import MERGE_PRODUCTS
+from meshwright.backends.fusion.products import lay_side_by_side
+from meshwright.backends.registry import backend_for
 from meshwright.capture.call import Arguments, State
 from meshwright.capture.trace import module_kinds, require_shapes
 from meshwright.devices.ascend.formats import weights_are_nz
@@ -172,6 +175,8 @@ def split(
             from meshwright.kernels.ascend.weights import keep_as_nz
 
             keep_as_nz(localize(searched, mesh, world.rank), shards)
+        elif MERGE_PRODUCTS in backend_for(world.device).passes and not planner.options.train:
+            lay_side_by_side(searched.graph, shards)
         return shards
 
     with torch.inference_mode(False):

@@ -1,6 +1,7 @@
 """The passes for Ascend."""
 
 from meshwright.backends.ascend.experts import EXPERTS
+from meshwright.backends.ascend.fusing import FEWER_LAUNCHES
 from meshwright.backends.ascend.paged_attention import with_paged_operators
 from meshwright.backends.base import Backend, Pass
 from meshwright.backends.common import GROW_CACHE
@@ -8,4 +9,6 @@ from meshwright.backends.transfers import PINNED
 
 _PAGED_ATTENTION = Pass(with_paged_operators, is_checked=True, serves_inductor=True)
 
-BACKEND = Backend((GROW_CACHE, _PAGED_ATTENTION, EXPERTS), transfers=PINNED, graph_class="NPUGraph")
+BACKEND = Backend(
+    (*FEWER_LAUNCHES, GROW_CACHE, _PAGED_ATTENTION, EXPERTS), transfers=PINNED, graph_class="NPUGraph"
+)

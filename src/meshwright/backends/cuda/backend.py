@@ -3,6 +3,7 @@
 from meshwright.backends.base import Backend, Pass
 from meshwright.backends.common import FUSE_CHAINS, GROW_CACHE
 from meshwright.backends.cuda.experts import EXPERTS
+from meshwright.backends.cuda.fusing import FEWER_LAUNCHES
 from meshwright.backends.cuda.paged_attention import with_paged_kernels
 from meshwright.backends.cuda.sdpa import SUIT_SDPA
 from meshwright.backends.cuda.support import can_run_triton
@@ -17,5 +18,7 @@ _PAGED_ATTENTION = Pass(
 )
 
 BACKEND = Backend(
-    (FUSE_CHAINS, GROW_CACHE, _PAGED_ATTENTION, EXPERTS, SUIT_SDPA), transfers=PINNED, graph_class="CUDAGraph"
+    (*FEWER_LAUNCHES, FUSE_CHAINS, GROW_CACHE, _PAGED_ATTENTION, EXPERTS, SUIT_SDPA),
+    transfers=PINNED,
+    graph_class="CUDAGraph",
 )
