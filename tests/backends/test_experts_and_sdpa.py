@@ -145,3 +145,23 @@ def test_heads_stay_grouped_only_for_flash_attention(backend, dtype, capability,
 
     assert_close(on_ranks(1, attend, args, run)[0], (attend(*args), heads, dtype == torch.float32))
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(("mask_heads", "heads"), [(1, (2, 2)), (6, (6, 6))])
+def test_a_step_repeats_keys_only_if_each_head_has_its_own_mask(backend, mask_heads, heads):
+    backend(SUIT_SDPA, (9, 0))
+    args = [torch.randn(3, count, size, 8) for count, size in ((6, 1), (2, 5), (2, 5))]
+    args.append(torch.randn(3, mask_heads, 1, 5))
+
+    def attend(query, key, value, mask):
+        assert [each.shape[1::2] for each in (query, key, value)] == [(6, 8), (2, 8), (2, 8)]
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+
+    def run(split):
+        split(*args)
+        with torch.inference_mode(), Calls() as calls:
+            result = split(*args)
+        (query, key, *_), _ = calls.seen["scaled_dot_product_attention"]
+        return result, (query.shape[1], key.shape[1])
+
+    assert_close(on_ranks(1, attend, args, run)[0], (attend(*args), heads))

@@ -14,11 +14,14 @@ from typing import Any
 
 import torch
 from transformers import masking_utils
-from transformers.integrations import moe
+from transformers.integrations import moe, sdpa_attention
 
 from meshwright.capture.patching import replaced
 from meshwright.capture.recorder import Recorder, current_recorder
 from meshwright.hf.compat import undoing_longrope_assignments
+
+_TAKE_MASKED_GROUPS = ("cpu", "cuda")
+"""The devices whose backends attend with both a mask and grouped heads, without copying keys and values."""
 
 
 @contextlib.contextmanager
@@ -27,6 +30,7 @@ def adapting() -> Iterator[None]:
     substitutes: list[tuple[Any, str, Callable[..., Any]]] = [
         (masking_utils, "_ignore_causal_mask_sdpa", _is_plainly_causal),
         (masking_utils, "find_packed_sequence_indices", _find_packed),
+        (sdpa_attention, "use_gqa_in_sdpa", _keeps_heads_grouped),
         (moe, "_can_use_grouped_mm", _has_grouped_mm),
         (moe, "get_best_experts_implementation", _experts_implementation),
     ]
@@ -71,6 +75,15 @@ def _readable(recorder: Recorder, tensor: torch.Tensor | None) -> contextlib.Abs
         return contextlib.nullcontext()
     is_tracing = masking_utils.is_tracing  # type: ignore[attr-defined]
     return replaced(masking_utils, "is_tracing", _while_recording(is_tracing, lambda *_: False))
+
+
+def _keeps_heads_grouped(recorder: Recorder, original: Callable[..., Any], named: dict[str, Any]) -> Any:
+    """Given a mask, versions without `pack_gqa` would copy a decoding step's cache for each query head."""
+    mask, key, value = list(named.values())[:3]
+    if hasattr(sdpa_attention, "pack_gqa") or mask is None or recorder.device_type not in _TAKE_MASKED_GROUPS:
+        return original(**named)
+    is_step = mask.ndim == 4 and isinstance(mask.shape[2], int) and mask.shape[2] == 1
+    return (is_step and key.shape[-1] == value.shape[-1]) or original(**named)
 
 
 def _has_grouped_mm(recorder: Recorder, original: Callable[..., Any], named: dict[str, Any]) -> Any:

@@ -59,7 +59,8 @@ def _ungrouped(op: Op) -> list[Op]:
         return Value(f"{result.name}:{role}", (*shape, *tensor.shape[len(shape) :]), tensor.dtype)
 
     group, plain = heads // shared, op.with_args(enable_gqa=False)
-    if length == 1 and not mask and not op.get("is_causal"):
+    heads_share_mask = all(each.ndim < 3 or each.shape[-3] == 1 for each in mask)
+    if length == 1 and heads_share_mask and not op.get("is_causal"):
         # A group's queries become the rows of one head, so that a decoding step copies no cache.
         rows, sums = (
             like(query, "rows", batch, shared, group),
