@@ -198,3 +198,11 @@ def test_capture_changes_nothing_for_other_threads_or_afterwards(kind):
     with pytest.raises(CaptureError, match=r"ValueError: \('cpu', False\)"):
         graph_of(model, torch.ones(4), kind=kind, autocast=torch.bfloat16)
     assert state() == before
+
+
+def test_operators_of_torchs_own_layers_have_the_same_line_whoever_calls():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.ones(2, 4)
+    first = mw.plan(model, (x,), mesh=MESH)
+    second = mw.plan(model, (x,), mesh=MESH, hardware="h100")
+    assert [op.line for op in first.ops] == [op.line for op in second.ops]
+    assert first.ops[0].line.startswith("linear.py:")

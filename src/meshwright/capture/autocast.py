@@ -25,10 +25,13 @@ _LENDER = "xpu"
 for all accelerators, and torch_npu's (csrc/aten/AutoCastOps.cpp) follow them."""
 
 # These have no rule, but are made of operators that do. A graph keeps them whole, so their inputs are cast.
-_LOWER_PRECISION = "linalg_matmul inner conv1d conv2d conv3d lstm gru rnn_tanh rnn_relu"
+_LOWER_PRECISION = (
+    "linalg_matmul linalg_matrix_power matrix_power conv1d conv2d conv3d lstm gru rnn_tanh rnn_relu"
+)
 _FLOAT32 = (
     "cross_entropy_loss nll_loss_nd square arccos arcsin linalg_norm pairwise_distance trapezoid trapz "
-    "special_softmax special_log_softmax special_logsumexp special_expm1 special_log1p special_erfinv"
+    "special_softmax special_log_softmax special_logsumexp special_expm1 special_log1p special_erfinv "
+    "cumulative_trapezoid sum_to_size mvlgamma"
 )
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 _NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+_ENTRY = str(Path(__file__).with_name("trace.py"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -21,13 +22,22 @@ def is_users(filename: str) -> bool:
 
 
 def location(module_paths: Mapping[int, str]) -> tuple[str, str]:
-    """The path of the module whose `forward` is running, and the innermost line outside torch."""
-    module, line = None, ""
+    """The path of the module whose `forward` is running, and the innermost line outside torch.
+
+    A model of torch's own layers has no such line and gets the layer's. The line that called the model would
+    differ from call to call, and an operator is known across graphs by its line.
+    """
+    module, line, in_layer = None, "", ""
     for frame, number in traceback.walk_stack(sys._getframe(1)):
-        if not line and is_users(frame.f_code.co_filename):
-            line = f"{os.path.basename(frame.f_code.co_filename)}:{number}"
+        filename = frame.f_code.co_filename
+        if filename == _ENTRY and (line or in_layer):
+            break
+        if not line and is_users(filename):
+            line = f"{os.path.basename(filename)}:{number}"
+        elif not in_layer and frame.f_code.co_name == "forward":
+            in_layer = f"{os.path.basename(filename)}:{number}"
         if module is None and frame.f_code.co_name == "_call_impl":
             module = module_paths.get(id(frame.f_locals.get("self")))
         if line and module is not None:
             break
-    return module or "", line
+    return module or "", line or in_layer

@@ -50,6 +50,7 @@ class Target(TorchFunctionMode):
             stack.enter_context(autocast_state("cpu", None))
             stack.enter_context(autocast_state(self._autocast.device_type, autocast))
             if self.device != CPU:
+                stack.enter_context(torch._C._EnableTorchFunction())
                 stack.enter_context(known_to_autocast(self.device.type))
                 for name, member in self._members().items():
                     stack.enter_context(replaced(FakeTensor, name, member))
