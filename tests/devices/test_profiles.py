@@ -14,7 +14,7 @@ def test_a_built_in_profile_is_consistent_and_can_be_written_as_a_file(name, tmp
     profile = load_profile(name)
     assert profile.network_bytes_per_second < profile.link_bytes_per_second < profile.memory_bytes_per_second
     assert profile.float32_flops_per_second < profile.flops_per_second
-    assert profile.bytes_per_group == (400 * 2**20 if name.startswith("ascend") else 0)
+    assert profile.bytes_per_group == (400 if name.startswith("ascend") else 700) * 2**20
     (tmp_path / "own.json").write_bytes(msgspec.json.encode(profile))
     assert load_profile(tmp_path / "own.json") == profile
 

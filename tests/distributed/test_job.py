@@ -10,17 +10,25 @@ import pytest
 
 from meshwright import MeshwrightError
 from meshwright.distributed import shm
-from tests.helpers import launch_on_cpu
+from tests.helpers import ROOT, launch_on_cpu
 
 WORKER = Path(__file__).with_name("worker.py")
-ON_CPU = {"MESHWRIGHT_DEVICE": "cpu"}
+WITH_TESTS = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))}
+ON_CPU = {"MESHWRIGHT_DEVICE": "cpu"} | WITH_TESTS
 
 
 @pytest.mark.parametrize(
-    ("ranks", "shared", "group"), [(2, "1", "SharedGroup"), (4, "1", "SharedGroup"), (4, "0", "BackendGroup")]
+    ("ranks", "shared", "group"),
+    [
+        (2, "1", "SharedGroup"),
+        (3, "1", "SharedGroup"),
+        (4, "1", "SharedGroup"),
+        (3, "0", "BackendGroup"),
+        (4, "0", "BackendGroup"),
+    ],
 )
 def test_collectives_and_a_model_on_loopback(ranks, shared, group):
-    job = launch_on_cpu(ranks, WORKER, MESHWRIGHT_SHARED_MEMORY=shared)
+    job = launch_on_cpu(ranks, WORKER, MESHWRIGHT_SHARED_MEMORY=shared, **WITH_TESTS)
     assert job.returncode == 0, job.stderr
     assert job.stdout.count(f"passed with {group}") == ranks
 
@@ -42,7 +50,7 @@ def test_a_job_started_by_torchrun():
 
 
 def test_a_rank_notices_that_its_peer_has_left():
-    job = launch_on_cpu(2, WORKER, "leave")
+    job = launch_on_cpu(2, WORKER, "leave", **WITH_TESTS)
     assert job.returncode == 1
     assert "Rank 1 ended while this rank was waiting for it" in job.stderr
 

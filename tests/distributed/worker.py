@@ -12,8 +12,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import meshwright as mw
+from meshwright.distributed import library
+from meshwright.distributed.host_group import HostGroup
 from meshwright.distributed.init import current_job
 from meshwright.distributed.process_group import BackendGroup
+from tests.distributed import cases
 
 
 def check_collectives(group):
@@ -48,19 +51,28 @@ def check_collectives(group):
 
 
 @contextlib.contextmanager
-def strict_collectives(dtypes):
-    all_reduce, all_to_all = dist.all_reduce, dist.all_to_all_single
+def as_hccl(ranks):
+    """A group on gloo that makes HCCL's calls, and fails on what the oldest chips' HCCL refuses."""
+    real = {
+        name: getattr(dist, name) for name in ("all_reduce", "batch_isend_irecv", library._REDUCE_SCATTER)
+    }
 
-    def checked_sum(tensor, **options):
-        assert tensor.dtype in dtypes
-        return all_reduce(tensor, **options)
+    def summing(name):
+        def checked(tensor, *args, **options):
+            assert tensor.dtype == torch.float32
+            return real[name](tensor, *args, **options)
 
-    def checked_swap(received, sent, coming, sending, *args, **options):
-        assert (coming, sending, received.shape) == (None, None, sent.shape)
-        return all_to_all(received, sent, coming, sending, *args, **options)
+        return checked
 
-    with mock.patch.multiple(dist, all_reduce=checked_sum, all_to_all_single=checked_swap):
-        yield
+    def batch(operations):
+        assert len({(each.op, each.peer) for each in operations}) == len(operations)
+        return real["batch_isend_irecv"](operations)
+
+    with mock.patch.object(dist, "get_backend", lambda group: "hccl"):
+        group = BackendGroup(dist.group.WORLD, ranks, {"float32"})
+    calls = {name: summing(name) for name in real} | {"batch_isend_irecv": batch}
+    with mock.patch.multiple(dist, **calls, all_gather=None, reduce_scatter=None):
+        yield group
 
 
 def check_model(mesh):
@@ -81,9 +93,19 @@ def main():
     if sys.argv[1:] == ["leave"] and mw.rank() == 1:
         os._exit(0)
     check_collectives(group)
-    if isinstance(group, BackendGroup):  # as HCCL is used: these sums only, and equal parts only
-        with strict_collectives({torch.float32}):
-            check_collectives(BackendGroup(dist.group.WORLD, mesh.ranks, {"float32"}))
+    if mesh.size == 3:
+        cases.check_layouts(group, "cpu")
+        cases.check_exchange(group, "cpu")
+        cases.check_memory(group, "cpu")
+    if mesh.size == 3 and isinstance(group, BackendGroup):
+        for ranks in (mesh.ranks, (*mesh.ranks[1:], 0)):
+            with as_hccl(ranks) as strict:
+                cases.check_layouts(strict, "cpu", 12)
+                cases.check_exchange(strict, "cpu")
+        cases.check_layouts(HostGroup(group), "cpu", 2)
+        cases.check_fsdp("cpu")
+    own = torch.full((2, 3), mw.rank() + 1).t()
+    assert torch.equal(current_job().from_first_rank(own), torch.ones(3, 2, dtype=torch.long))
     check_model(mesh)
     if mesh.size == 4:
         check_model(mw.Mesh.of([[3, 1], [0, 2]], ("a", "b")))

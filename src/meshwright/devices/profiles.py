@@ -47,6 +47,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 _GIB, _TIB = 2**30, 2**40
 HCCL_GROUP_BYTES = 400 * 2**20
 """Each communicator takes twice HCCL_BUFFSIZE, whose default is 200 MB (HCCL's user guide)."""
+NCCL_GROUP_BYTES = 700 * 2**20
+"""A user measured 544 MB for a pair of A100s with NVLink and 688 MB for more (NVIDIA/nccl on GitHub, 2023).
+It grows with the number of channels. Unverified on other cards."""
+GROUP_BYTES = {"hccl": HCCL_GROUP_BYTES, "nccl": NCCL_GROUP_BYTES}
 
 
 def _from_peaks(
@@ -76,7 +80,7 @@ def _from_peaks(
         devices_per_host=devices_per_host,
         collective_seconds=10e-6,
         operator_seconds=5e-6,
-        bytes_per_group=HCCL_GROUP_BYTES if name.startswith("ascend") else 0,
+        bytes_per_group=HCCL_GROUP_BYTES if name.startswith("ascend") else NCCL_GROUP_BYTES,
         peer_bytes_per_second=peer_gb and 0.7 * peer_gb * 1e9,
         device_type="npu" if name.startswith("ascend") else "cuda",
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import importlib
 import ipaddress
@@ -10,19 +9,25 @@ import os
 import socket
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, TCPStore
+from torch._C._distributed_c10d import HashStore, PrefixStore, TCPStore
 
 from meshwright import devices
 from meshwright.devices import host
 from meshwright.distributed import shm
 from meshwright.distributed.barrier import roll_call
+from meshwright.distributed.choice import GLOO, Member, choose
+from meshwright.distributed.host_group import HostGroup
+from meshwright.distributed.leaving import leave_at_exit
 from meshwright.distributed.process_group import Alone, BackendGroup
+from meshwright.distributed.quiet import without_gloo_report
 from meshwright.distributed.shm_group import SharedGroup
 from meshwright.distributed.world import World, exchange
 from meshwright.errors import DeviceError, LaunchError
@@ -67,29 +72,27 @@ class Job(World):
         vendor.in_worker()
         if self._found.kind == "ascend":
             self.chip = f"Ascend{self._found.name.removeprefix('Ascend').strip()}"
-        if not dist.is_initialized():
-            _start_process_group(vendor.collectives)
+        own = Member.of(self._found, _host_id())
+        members = None if dist.is_initialized() else _start_process_group(own, self.device)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._groups: dict[tuple[int, ...], Group | None] = {}
         everyone = tuple(range(self.size))
         self.control = Alone()
         if self.size > 1:
-            on_cpu = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
-            self.control = BackendGroup(on_cpu, everyone)
+            self.control = BackendGroup(self._process_group(everyone, GLOO), everyone)
         self._hosts = self.exchange(_host_id().encode())
         masks = zip(self._hosts, self.exchange(" ".join(map(str, host.allowed_cpus())).encode()))
         neighbours = [mask.split() for where, mask in masks if where == self._hosts[self.rank]]
         cores = len({cpu for mask in neighbours for cpu in mask})
         self._has_own_core = len(neighbours) <= min(cores, host.cpu_quota() or cores)
         self.control = self._through_shared_memory(self.control, everyone)
-        places = self.exchange(
-            self._hosts[self.rank] + f"{self._found.kind}:{self._found.physical_id}".encode()
-        )
-        self._places = self._hosts if self.device.type == "cpu" else places
-        # NCCL and its kin refuse two ranks on one device; gloo takes their tensors through the host.
-        self._backend = vendor.collectives if len(set(self._places)) == self.size else "gloo"
-        if self.device.type == "cpu":
+        members = members or _decoded(self.exchange(msgspec.json.encode(own)))
+        self._places, self.collectives = [each.place for each in members], choose(members)
+        self.library = self.collectives.library
+        if all(each.kind == "cpu" for each in members):
             self._groups[everyone] = self.control
+        if self.collectives.warning and self.rank == 0:
+            warnings.warn(self.collectives.warning, stacklevel=1)
 
     def groups(self, mesh: Mesh) -> list[Group]:
         for axis in range(mesh.ndim):
@@ -117,15 +120,19 @@ class Job(World):
     def _new_group(self, ranks: tuple[int, ...]) -> Group | None:
         if len(ranks) == 1:
             return None
-        reuses_default = len(ranks) == self.size and dist.get_backend() == self._backend
-        process_group = (
-            dist.group.WORLD if reuses_default else dist.new_group(sorted(ranks), backend=self._backend)
-        )
+        process_group = self._process_group(ranks, self.library)
         if self.rank not in ranks:
             return None
-        dtypes = None if self._backend == "gloo" else devices.collective_dtypes(self._found)
-        group = BackendGroup(process_group, ranks, dtypes)
-        return self._through_shared_memory(group, ranks) if self.device.type == "cpu" else group
+        group: Group = BackendGroup(process_group, ranks, self.collectives.dtypes)
+        if self.library == GLOO:
+            group = self._through_shared_memory(group, ranks)
+        return HostGroup(group) if self.collectives.through_host else group
+
+    def _process_group(self, ranks: Sequence[int], library: str) -> Any:
+        if len(ranks) == self.size and dist.get_backend() == library:
+            return dist.group.WORLD
+        with without_gloo_report():
+            return dist.new_group(sorted(ranks), backend=library)
 
     def _through_shared_memory(self, group: Group, ranks: Sequence[int]) -> Group:
         """A faster twin of `group`, if its ranks can share memory."""
@@ -200,7 +207,8 @@ def _select(found: devices.Device, vendor: devices.Vendor) -> torch.device:
     return torch.device(str(vendor.torch_type), found.index)
 
 
-def _start_process_group(backend: str | None) -> None:
+def _start_process_group(member: Member, device: torch.device) -> list[Member]:
+    """With the library that all the ranks' devices allow, so that the user's own collectives work too."""
     own, size = _variable("RANK", 0), _variable("WORLD_SIZE", 1)
     address = os.environ.get("MASTER_ADDR", "")
     if size > 1 and not (address and {"RANK", "MASTER_PORT"} <= os.environ.keys()):
@@ -211,7 +219,7 @@ def _start_process_group(backend: str | None) -> None:
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
-    store: Any = None
+    store: Any
     if size == 1:
         store = HashStore()
     elif _is_loopback(address) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
@@ -221,17 +229,21 @@ def _start_process_group(backend: str | None) -> None:
         if listener is None:
             _await_listener(address, port)
         store = TCPStore(address, port, size, own == 0, wait_for_workers=False, master_listen_fd=listener)
-    dist.init_process_group(backend, store=store, rank=own, world_size=size)
-    atexit.register(_leave, size)
+    else:
+        store = PrefixStore("default_pg", next(dist.rendezvous("env://", own, size))[0])
+    # torchrun's store outlives the workers that it restarts.
+    board = PrefixStore(f"meshwright/members/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
+    board.set(str(own), msgspec.json.encode(member).decode())
+    members = _decoded(board.multi_get([str(each) for each in range(size)]))
+    library = choose(members).library
+    with without_gloo_report():
+        dist.init_process_group(library, store=store, rank=own, world_size=size)
+    leave_at_exit(device, size, may_hang=library != GLOO and size > 1)
+    return members
 
 
-def _leave(size: int) -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    if size > 1:
-        # A thread of gloo's may still have the last collective's tensors to free. That takes the GIL, and
-        # asking for it once Python is shutting down aborts the process. Nothing can wait for that thread.
-        time.sleep(0.05)
+def _decoded(members: Sequence[bytes]) -> list[Member]:
+    return [msgspec.json.decode(each, type=Member) for each in members]
 
 
 def _listen(address: str, port: int) -> int:

@@ -1,144 +1,237 @@
-"""Collectives through the device's `torch.distributed` backend."""
+"""Collectives through the device's `torch.distributed` backend.
+
+Each writes straight into its result where the layout allows, and otherwise goes through a buffer of the size
+that `staging_bytes` gives. None reads the device's memory on the host, or waits there for the device.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from meshwright.lowering.group import Deal, Group, Parcel, extents, flatten, join, part, unflatten
-from meshwright.sharding.op import name_of
+from meshwright.distributed import chunks
+from meshwright.distributed.chunks import Chunk, packed, resized
+from meshwright.distributed.library import Library, Works, wait
+from meshwright.lowering.group import Deal, Group, Parcel, extents, flatten, join, stretches, unflatten
+from meshwright.sharding.staging import AT_ONCE_BYTES, staging_bytes
+
+T = TypeVar("T")
 
 
 class BackendGroup(Group):
+    overlaps = True
+
     def __init__(
         self, process_group: Any, ranks: Sequence[int], dtypes: Collection[str] | None = None
     ) -> None:
-        """A backend that can only sum some `dtypes`, as HCCL, is also given only parts of equal size."""
+        """`dtypes` names those that the backend can sum, if it lacks some, as HCCL does."""
         self.size, self.index = len(ranks), ranks.index(dist.get_rank())
-        self._group, self._ranks, self._dtypes = process_group, ranks, dtypes
-        self.is_capturable = dist.get_backend(process_group) in ("nccl", "hccl")
-        # A process group numbers its members in ascending order, whatever the mesh's order is.
-        self._positions = [sorted(ranks).index(rank) for rank in ranks]
+        self._library = Library(process_group, ranks, dtypes)
+        self.is_capturable = self._library.name in ("nccl", "hccl")
 
-    def all_reduce(self, tensor: torch.Tensor, overwrite: bool = False) -> torch.Tensor:
-        if self._dtypes is not None and name_of(tensor.dtype) not in self._dtypes:
-            return self.start_sums([tensor])()[0]
-        total = tensor.contiguous() if overwrite else tensor.clone(memory_format=torch.contiguous_format)
-        if total.numel():
-            dist.all_reduce(total, group=self._group)
-        return total
+    def all_reduce(self, tensor: Tensor, overwrite: bool = False) -> Tensor:
+        return self._all_reduce(tensor, overwrite, False)()
 
-    def start_sums(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
-        total, shapes = flatten(tensors), [tensor.shape for tensor in tensors]
-        work = None
-        if self._dtypes is not None and name_of(total.dtype) not in self._dtypes:
-            terms = self.all_gather(total.unsqueeze(0), 0, [1] * self.size)
-            total = torch.cat(terms).sum(0, dtype=total.dtype)
-        else:
-            total = total.clone(memory_format=torch.contiguous_format) if len(tensors) == 1 else total
-            work = dist.all_reduce(total, group=self._group, async_op=True) if total.numel() else None
+    def start_sums(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        # Autograd may have given a single gradient to other nodes too. Several are joined in a copy.
+        finish = self._all_reduce(flatten(tensors), len(tensors) > 1, True)
+        shapes = [tensor.shape for tensor in tensors]
+        return lambda: unflatten(finish(), shapes)
 
-        def finish() -> list[torch.Tensor]:
-            if work is not None:
-                work.wait()
-            return unflatten(total, shapes)
+    def all_gather(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> list[Tensor]:
+        return self._all_gather(tensor, dim, sizes, False)()
 
-        return finish
+    def gather(self, tensor: Tensor, deal: Deal) -> Tensor:
+        return self._gather(tensor, deal, False)()
 
-    def all_gather(self, tensor: torch.Tensor, dim: int, sizes: Sequence[int]) -> list[torch.Tensor]:
-        # Not every backend gathers unequal shards or knows every dtype, so these travel padded, as bytes.
-        shape = [*tensor.shape[:dim], max(sizes), *tensor.shape[dim + 1 :]]
-        received = tensor.new_empty([self.size, *shape])
-        if received.numel():
-            sent = tensor.new_empty(shape)
-            sent.narrow(dim, 0, sizes[self.index]).copy_(tensor)
-            slots = received.view(self.size, -1).view(torch.uint8).unbind()
-            dist.all_gather(list(slots), sent.view(-1).view(torch.uint8), group=self._group)
-        return [received[position].narrow(dim, 0, size) for position, size in zip(self._positions, sizes)]
+    def start_gather(self, tensor: Tensor, deal: Deal) -> Callable[[], Tensor]:
+        return self._gather(tensor, deal, True)
 
-    def reduce_scatter(self, tensor: torch.Tensor, deal: Deal) -> torch.Tensor:
-        return self.start_reduce_scatter(tensor, deal)()
+    def reduce_scatter(self, tensor: Tensor, deal: Deal) -> Tensor:
+        return self._reduce_scatter(tensor, deal, False)()
 
-    def start_reduce_scatter(self, tensor: torch.Tensor, deal: Deal) -> Callable[[], torch.Tensor]:
-        parts, dtype = [part(tensor, deal, index) for index in range(self.size)], tensor.dtype
-        terms = self._start_swap(parts, [parts[self.index].shape] * self.size, max(map(torch.numel, parts)))
-        return lambda: torch.stack(terms()).sum(0, dtype=dtype)
+    def start_reduce_scatter(self, tensor: Tensor, deal: Deal) -> Callable[[], Tensor]:
+        return self._reduce_scatter(tensor, deal, True)
 
-    def all_to_all(self, tensor: torch.Tensor, have: Deal, want: Deal) -> torch.Tensor:
-        parts = [part(tensor, want, index) for index in range(self.size)]
-        own, dim = parts[self.index].shape, have[0]
-        shapes = [(*own[:dim], size, *own[dim + 1 :]) for size in extents(have)]
-        widest = {dim: max(extents(have)), want[0]: max(extents(want))}
-        largest = math.prod(widest.get(each, size) for each, size in enumerate(own))
-        return join(self._start_swap(parts, shapes, largest)(), have)
+    def broadcast(self, tensor: Tensor, owner: int, shape: Sequence[int]) -> Tensor:
+        result = tensor.new_empty(tuple(shape))
+        if self.index == owner:
+            result.view(tensor.shape).copy_(tensor)
+        if result.numel():
+            self._library.broadcast(result, owner, False)
+        return result
+
+    def all_to_all(self, tensor: Tensor, have: Deal, want: Deal) -> Tensor:
+        result = tensor.new_empty(chunks.swapped_shape(tensor.shape, have, want, self.index))
+        widest = resized(result.shape, want[0], max(extents(want)))
+        piece = math.prod(resized(widest, have[0], max(extents(have))))
+        room = _room(math.prod(widest), piece, 2 * self.size, tensor.itemsize)
+        parts = chunks.swapping(tensor, result, have, want, self.index, room)
+        return self._staged(parts, result, room, False, False)()
 
     def start_exchange(self, sent: Sequence[Parcel], received: Sequence[Parcel]) -> Callable[[], object]:
-        by_host = dist.get_backend(self._group) == "gloo"  # it sends only from the host's memory
-        parcels: list[Any] = [
-            (dist.isend, peer, _bytes(each.cpu() if by_host else each)) for peer, each in sent
-        ]
-        buffers = [torch.empty_like(e, device="cpu") if by_host and not e.is_cpu else e for _, e in received]
-        parcels += [(dist.irecv, peer, _bytes(buffer)) for (peer, _), buffer in zip(received, buffers)]
-        operations = [
-            dist.P2POp(f, data, self._ranks[peer], self._group) for f, peer, data in parcels if len(data)
-        ]
-        works = dist.batch_isend_irecv(operations) if operations else []
-        copies = [(own, buffer) for (_, own), buffer in zip(received, buffers) if own is not buffer]
+        works, held = self._library.exchange(sent, received), [*sent, *received]
 
         def finish() -> None:
-            while works:
-                works.pop().wait()
-            while copies:
-                torch.Tensor.copy_(*copies.pop())
-            operations.clear()
+            wait(works)
+            held.clear()
 
         return finish
 
-    def _start_swap(
-        self, parts: list[torch.Tensor], shapes: Sequence[Sequence[int]], largest: int
-    ) -> Callable[[], list[torch.Tensor]]:
-        """Sends each rank its part, as bytes. All-to-all takes unequal parts on more backends than
-        reduce-scatter does. `largest` is the number of elements in the largest part of any rank."""
-        order = sorted(range(self.size), key=self._positions.__getitem__)
-        item = parts[0].itemsize
-        sending, coming = [parts[i].numel() for i in order], [math.prod(shapes[i]) for i in order]
-        if self._dtypes is not None:
-            sending = coming = [largest] * self.size
-        sent, received = parts[0].new_empty(sum(sending)), parts[0].new_empty(sum(coming))
-        for index, slot in zip(order, torch.split_with_sizes(sent, sending)):
-            slot[: parts[index].numel()].view(parts[index].shape).copy_(parts[index])
-        counts = [
-            [count * item for count in side] if self._dtypes is None else None for side in (coming, sending)
-        ]
-        work: Any = largest and dist.all_to_all_single(
-            _bytes(received), _bytes(sent), counts[0], counts[1], self._group, async_op=True
-        )
+    def _all_reduce(self, tensor: Tensor, overwrite: bool, background: bool) -> Callable[[], Tensor]:
+        total = tensor.contiguous() if overwrite else tensor.clone(memory_format=torch.contiguous_format)
+        if not total.numel():
+            return lambda: total
+        if total.dtype in self._library.dtypes:
+            return _after(self._library.all_reduce(total, background), total)
+        room = _room(total.numel(), total.numel(), self.size * (1 + self._library.copies), total.itemsize)
+        buffer = total.new_empty(self.size * room)
+        for chunk in total.view(-1).split(room):
+            terms = buffer[: self.size * len(chunk)].view(self.size, -1)
+            self._library.all_gather(terms, chunk, False)
+            torch.sum(terms, 0, dtype=total.dtype, out=chunk)
+        return lambda: total
 
-        def finish() -> list[torch.Tensor]:
-            if work:
-                work.wait()
-            pieces = torch.split_with_sizes(received, coming)
-            return [
-                pieces[at][: math.prod(shape)].view(tuple(shape))
-                for at, shape in zip(self._positions, shapes)
-            ]
+    def _all_gather(
+        self, tensor: Tensor, dim: int, sizes: Sequence[int], background: bool
+    ) -> Callable[[], list[Tensor]]:
+        """In one call, with every shard padded to the largest."""
+        slots = tensor.new_empty((self.size, *resized(tensor.shape, dim, max(sizes))))
+        pieces = [slots[at].narrow(dim, 0, size) for at, size in zip(self._library.positions, sizes)]
+        if not slots.numel():
+            return lambda: pieces
+        if sizes[self.index] < max(sizes) or not tensor.is_contiguous():
+            pieces[self.index].copy_(tensor)
+            tensor = slots[self._library.positions[self.index]]
+        return _after(self._library.all_gather(slots, tensor, background), pieces)
 
+    def _gather(self, tensor: Tensor, deal: Deal, background: bool) -> Callable[[], Tensor]:
+        (dim, outer, widths, shares), sizes, library = deal, extents(deal), self._library
+        shape, grid = resized(tensor.shape, dim, sum(sizes)), (*tensor.shape[:dim], outer)
+        runs, nbytes = math.prod(grid) * len(widths), math.prod(shape) * tensor.itemsize
+        is_one_call = runs == 1 and library.is_even(shares) and not library.copies
+        if not nbytes or (not is_one_call and nbytes // sum(sizes) * max(sizes) * self.size <= AT_ONCE_BYTES):
+            finish = self._all_gather(tensor, dim, sizes, background)
+            return lambda: join(finish(), deal)
+        whole = tensor.new_empty(shape)
+        if is_one_call and tensor.is_contiguous():
+            return _after(library.all_gather(whole, tensor, background), whole)
+        works: Works = []
+        height = staging_bytes(nbytes, nbytes) * math.prod(grid) // nbytes
+        if height < 2 or runs <= math.prod(grid) // height:
+            for result, own, counts in _runs(whole, tensor, deal, self.index):
+                works += library.gather_into(result, own, counts, background)
+            return _after(works, whole)
+        # A band of rows arrives rank by rank in its own place, so that no buffer is held while it travels.
+        table, shard = (each.unflatten(dim, (outer, each.shape[dim] // outer)) for each in (whole, tensor))
+        bands = [(table[box], shard[box]) for box in chunks.boxes(grid, height)]
+        for band, own in bands:
+            works += library.gather_into(band, own, _counts(band, shares), background)
+
+        def rearranged() -> Tensor:
+            wait(works)
+            buffer = whole.new_empty(bands[0][0].numel())
+            for band, _ in bands:
+                _interleave(band, buffer, (dim + 1, 1, widths, shares))
+            return whole
+
+        return rearranged
+
+    def _reduce_scatter(self, tensor: Tensor, deal: Deal, background: bool) -> Callable[[], Tensor]:
+        (dim, outer, widths, shares), sizes, library = deal, extents(deal), self._library
+        result = tensor.new_empty(resized(tensor.shape, dim, sizes[self.index]))
+        piece = math.prod(resized(tensor.shape, dim, max(sizes)))
+        sums = tensor.dtype in library.dtypes and not library.copies
+        room = _room(piece, piece, self.size + (1 if sums else self.size), tensor.itemsize)
+        runs = math.prod(tensor.shape[:dim]) * outer * len(widths)
+        if piece and library.scatters(shares, tensor.dtype) and runs <= -(-piece // room) * len(widths):
+            works: Works = []
+            for terms, own, counts in _runs(tensor, result, deal, self.index):
+                works += library.scatter_from(own, terms.contiguous(), counts, background)
+            return _after(works, result)
+        parts = chunks.scattering(tensor, result, deal, self.index, room)
+        return self._staged(parts, result, room, sums, background)
+
+    def _staged(
+        self, parts: Iterable[Chunk], result: Tensor, room: int, sums: bool, background: bool
+    ) -> Callable[[], Tensor]:
+        """The last chunk may stay in the background. With `sums`, the library adds the pieces."""
+        library, size = self._library, self.size
+        outgoing, incoming = result.new_empty(size * room), result.new_empty(room if sums else size * room)
+        pending: list[tuple[Works, Tensor, list[Tensor]]] = []
+
+        def finish() -> Tensor:
+            while pending:
+                works, arrived, targets = pending.pop()
+                wait(works)
+                if len(targets) > 1:
+                    for target, position in zip(targets, library.positions):
+                        target.copy_(packed(arrived[position], target))
+                elif sums:
+                    targets[0].copy_(packed(arrived[0], targets[0]))
+                else:
+                    terms = arrived[:, : targets[0].numel()].view(size, *targets[0].shape)
+                    torch.sum(terms, 0, dtype=result.dtype, out=targets[0])
+            return result
+
+        for sent, received, elements in parts:
+            finish()
+            slots = outgoing[: size * elements].view(size, elements)
+            for piece, position in zip(sent, library.positions):
+                packed(slots[position], piece).copy_(piece)
+            arrived = incoming[: elements if sums else size * elements].view(-1, elements)
+            call = library.reduce_scatter if sums else library.all_to_all
+            pending.append((call(arrived, slots, background), arrived, received))
         return finish
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+def _after(works: Works, result: T) -> Callable[[], T]:
+    def finish() -> T:
+        wait(works)
+        return result
+
+    return finish
+
+
+def _room(result: int, piece: int, slots: int, itemsize: int) -> int:
+    """The elements of one slot of the buffer, for a result and a largest piece of so many elements."""
+    return max(1, staging_bytes(result * itemsize, slots * piece * itemsize) // (slots * itemsize))
+
+
+def _counts(whole: Tensor, shares: Sequence[int]) -> list[int]:
+    return [whole.numel() // sum(shares) * share for share in shares]
+
+
+def _runs(whole: Tensor, shard: Tensor, deal: Deal, index: int) -> Iterable[tuple[Tensor, Tensor, list[int]]]:
+    """Each view of `whole` in which the pieces lie end to end, this rank's piece, and all their sizes."""
+    dim, _, _, shares = deal
+    for stretch, own in zip(stretches(whole, deal, sum(shares)), stretches(shard, deal, shares[index])):
+        for at in itertools.product(*map(range, stretch.shape[: dim + 1])):
+            yield (run := stretch[at]), own[at], _counts(run, shares)
+
+
+def _interleave(band: Tensor, buffer: Tensor, deal: Deal) -> None:
+    """Joins the ranks' pieces, which lie one after the other in the band's own memory."""
+    dim, _, widths, shares = deal
+    arrived = packed(buffer, band).copy_(band).view(-1).split_with_sizes(_counts(band, shares))
+    by_rank = [
+        piece.view(resized(band.shape, dim, size)).split_with_sizes([share * each for each in widths], dim)
+        for piece, size, share in zip(arrived, extents(deal), shares)
+    ]
+    torch.cat([each for stretch in zip(*by_rank) for each in stretch], dim, out=band)
 
 
 class Alone(Group):
     size, index, is_capturable = 1, 0, True
 
-    def all_reduce(self, tensor: torch.Tensor, overwrite: bool = False) -> torch.Tensor:
+    def all_reduce(self, tensor: Tensor, overwrite: bool = False) -> Tensor:
         return tensor if overwrite else tensor.clone()
 
-    def all_gather(self, tensor: torch.Tensor, dim: int, sizes: Sequence[int]) -> list[torch.Tensor]:
+    def all_gather(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> list[Tensor]:
         return [tensor]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 
+from meshwright.distributed import chunks
 from meshwright.distributed.shm import SLOT_BYTES, Segment
-from meshwright.lowering.group import Deal, Group, Parcel, extents, part
+from meshwright.lowering.group import Deal, Group, Parcel, extents, stretches
 
 _MOST_VIEWS = 256
 _SMALL_BYTES = 1 << 16
@@ -31,7 +31,7 @@ class SharedGroup(Group):
     def all_reduce(self, tensor: torch.Tensor, overwrite: bool = False) -> torch.Tensor:
         size = tensor.nbytes
         if size > SLOT_BYTES:
-            return self._sum_in_rounds(tensor)
+            return self._sum_in_rounds(tensor, overwrite)
         key = (tensor.shape, tensor.dtype)
         views = self._views.get(key) or self._make_views(key, [tensor.shape] * self.size, tensor.dtype)
         terms = views[self.segment.board.turn]
@@ -53,25 +53,59 @@ class SharedGroup(Group):
         """Each rank writes only the others' parts, and adds only its own."""
         if tensor.nbytes < _SMALL_BYTES:
             return super().reduce_scatter(tensor, deal)
-        parts = [part(tensor, deal, index) for index in range(self.size)]
-        total, step = tensor.new_empty(parts[self.index].shape), SLOT_BYTES // tensor.itemsize // self.size
-        flat = [each.reshape(-1) for each in parts]
-        slots = self._flat_slots(tensor.dtype)
-        for start in range(0, max(map(len, flat)), step):
-            own, chunks = slots[self.segment.board.turn], [each[start : start + step] for each in flat]
-            for index, chunk in enumerate(chunks):
-                if index != self.index:
-                    own[self.index][index * step : index * step + len(chunk)] = chunk
-            self.segment.meet(tensor.nbytes)
-            terms = [slot[self.index * step :][: len(chunks[self.index])] for slot in own]
-            terms[self.index] = chunks[self.index]
-            _sum(terms, total.view(-1)[start : start + step])
+        total = tensor.new_empty(chunks.resized(tensor.shape, deal[0], extents(deal)[self.index]))
+        for chunk in chunks.scattering(tensor, total, deal, self.index, self._room(tensor)):
+            _sum(self._swap(chunk, chunk.received * self.size), chunk.received[0])
         return total
 
-    def _sum_in_rounds(self, tensor: torch.Tensor) -> torch.Tensor:
-        total, step = tensor.new_empty(tensor.shape), SLOT_BYTES // tensor.itemsize
+    def all_to_all(self, tensor: torch.Tensor, have: Deal, want: Deal) -> torch.Tensor:
+        if (
+            math.prod(chunks.resized(tensor.shape, have[0], sum(extents(have)))) * tensor.itemsize
+            <= SLOT_BYTES
+        ):
+            return super().all_to_all(tensor, have, want)
+        result = tensor.new_empty(chunks.swapped_shape(tensor.shape, have, want, self.index))
+        for chunk in chunks.swapping(tensor, result, have, want, self.index, self._room(tensor)):
+            for target, piece in zip(chunk.received, self._swap(chunk, chunk.received)):
+                target.copy_(piece)
+        return result
+
+    def broadcast(self, tensor: torch.Tensor, owner: int, shape: Sequence[int]) -> torch.Tensor:
+        result = tensor.new_empty(tuple(shape))
+        if self.index == owner:
+            result.view(tensor.shape).copy_(tensor)
         slots = self._flat_slots(tensor.dtype)
-        for result, chunk in zip(total.view(-1).split(step), tensor.reshape(-1).split(step)):
+        for chunk in result.view(-1).split(SLOT_BYTES // tensor.itemsize):
+            slot = slots[self.segment.board.turn][owner][: len(chunk)]
+            if self.index == owner:
+                slot.copy_(chunk)
+            self.segment.meet(~result.nbytes)
+            if self.index != owner:
+                chunk.copy_(slot)
+        return result
+
+    def _room(self, tensor: torch.Tensor) -> int:
+        """The elements that a rank's slot holds for each of the others."""
+        return SLOT_BYTES // tensor.itemsize // self.size
+
+    def _swap(self, chunk: chunks.Chunk, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What each rank sends to this one, in the shapes of `like`. Valid until the next collective."""
+        own, step = chunk.sent[self.index], chunk.elements
+        slots = self._flat_slots(own.dtype)[self.segment.board.turn]
+        for index, piece in enumerate(chunk.sent):
+            if index != self.index:
+                chunks.packed(slots[self.index][index * step :], piece).copy_(piece)
+        self.segment.meet(step * own.itemsize)
+        return [
+            own if index == self.index else chunks.packed(slot[self.index * step :], each)
+            for index, (slot, each) in enumerate(zip(slots, like))
+        ]
+
+    def _sum_in_rounds(self, tensor: torch.Tensor, overwrite: bool) -> torch.Tensor:
+        source, step = tensor.contiguous(), SLOT_BYTES // tensor.itemsize
+        total = source if overwrite or source is not tensor else tensor.new_empty(tensor.shape)
+        slots = self._flat_slots(tensor.dtype)
+        for result, chunk in zip(total.view(-1).split(step), source.view(-1).split(step)):
             terms = [slot[: len(chunk)] for slot in slots[self.segment.board.turn]]
             terms[self.index].copy_(chunk)
             self.segment.meet(tensor.nbytes)
@@ -99,25 +133,21 @@ class SharedGroup(Group):
         return pieces
 
     def gather(self, tensor: torch.Tensor, deal: Deal) -> torch.Tensor:
-        (dim, outer, widths, _), sizes = deal, extents(deal)
-        shape = (*tensor.shape[:dim], sum(sizes), *tensor.shape[dim + 1 :])
-        if outer > 1 or len(widths) > 1 or math.prod(shape) * tensor.itemsize <= SLOT_BYTES:
+        shape = chunks.resized(tensor.shape, deal[0], sum(extents(deal)))
+        if math.prod(shape) * tensor.itemsize <= SLOT_BYTES:
             return super().gather(tensor, deal)
         whole = tensor.new_empty(shape)
-        self._gather_into(torch.split_with_sizes(whole, sizes, dim), tensor, dim)
+        for pieces, own in zip(chunks.pieces(whole, deal), stretches(tensor, deal, deal[3][self.index])):
+            self._gather_into(pieces, own, deal[0] + 1)
         return whole
 
     def _gather_into(self, pieces: Sequence[torch.Tensor], tensor: torch.Tensor, dim: int) -> None:
-        """In rounds. Each piece is dense from `dim` on, and its dims before that are evenly spaced."""
-        rows, room = math.prod(tensor.shape[:dim]), SLOT_BYTES // tensor.itemsize
-        own, tables = tensor.reshape(rows, -1), [piece.view(rows, -1) for piece in pieces]
-        widest = max(table.shape[1] for table in tables)
-        height = max(1, room // widest)
-        for top, left in itertools.product(range(0, rows, height), range(0, widest, room)):
-            block = (slice(top, top + height), slice(left, left + room))
-            parts = [table[block] for table in tables]
+        """In rounds."""
+        widest = chunks.resized(tensor.shape, dim, max(piece.shape[dim] for piece in pieces))
+        for box in chunks.boxes(widest, SLOT_BYTES // tensor.itemsize):
+            parts = [piece[box] for piece in pieces]
             for each, received in zip(
-                parts, self.all_gather(own[block], 1, [each.shape[1] for each in parts])
+                parts, self.all_gather(tensor[box], dim, [each.shape[dim] for each in parts])
             ):
                 each.copy_(received)
 

@@ -30,6 +30,8 @@ class World(ABC):
     """All ranks, for tensors on the CPU."""
     chip = ""
     """The name of this rank's Ascend chip, if it has one."""
+    library = ""
+    """The `torch.distributed` backend that serves the devices, such as "nccl"."""
 
     @abstractmethod
     def groups(self, mesh: Mesh) -> list[Group]:
@@ -85,9 +87,8 @@ class World(ABC):
         """Rank 0's values, on the CPU."""
         if self.size == 1:
             return tensor
-        flat = tensor.detach().cpu().reshape(-1)
-        sizes = [len(flat)] + [0] * (self.size - 1)
-        return self.control.all_gather(flat[: sizes[self.rank]], 0, sizes)[0].clone().view(tensor.shape)
+        own = torch.empty(0, dtype=tensor.dtype, device="cpu") if self.rank else tensor.detach().cpu()
+        return self.control.broadcast(own, 0, tensor.shape)
 
     def agreed(self, tensor: torch.Tensor) -> torch.Tensor:
         """Rank 0's values, which are sent only if the ranks differ."""

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from meshwright.children import Children, Command, Ended, side_by_side
-from meshwright.devices import Device, cpu_budget, vendor
+from meshwright.devices import Device, cpu_budget, supports_bfloat16, vendor
 from meshwright.devices.ascend.chips import is_first_generation
 from meshwright.devices.process import mask_in_force
 from meshwright.diagnose.scan import scan_text
@@ -33,7 +33,8 @@ def exercise(devices: Sequence[Device], through: str, seconds: float) -> Iterato
         index, env = device.index, {}
         if device.slice_of:  # a process sees only one MIG slice
             index, env = 0, {mask_in_force(vendor(device.kind), os.environ)[1]: device.uuid or device.label}
-        commands.append(Command([*_PYTHON, module, device.kind, str(index), str(seconds)], env))
+        dtypes = ["float32", *["bfloat16"] * supports_bfloat16(device)] if through == "torch" else []
+        commands.append(Command([*_PYTHON, module, device.kind, str(index), str(seconds), *dtypes], env))
     at_once = max(2, min(8, cpu_budget()))
     endings = side_by_side(lambda children, command: children.run(command, seconds), commands, at_once)
     for device, ended in zip(devices, endings):
@@ -74,7 +75,8 @@ def collective(kind: str, devices: Sequence[Device], seconds: float) -> Check:
     subject, flags = f"{kind} collective", ["-n", "2"]
     if kind != "cpu":
         whole = [device for device in devices if not device.slice_of]
-        devices = _hccl_group(whole) if kind == "ascend" and whole else whole
+        if len(whole) > 1:  # one MIG slice among them would keep their own library from being tried
+            devices = _hccl_group(whole) if kind == "ascend" else whole
         if len(devices) < 2 or vendor(kind).collectives is None:
             return Check(subject, "skipped", "It needs two working devices that can form a group.")
         flags = ["--devices", ",".join(device.label for device in devices)]
@@ -87,8 +89,11 @@ def collective(kind: str, devices: Sequence[Device], seconds: float) -> Check:
         launch = [*_PYTHON, "meshwright", "launch", *flags, "--no-python"]
         command = Command([*launch, *_PYTHON, "meshwright.doctor.collective"], env)
         ended = Children().run(command, seconds + _TEARDOWN_SECONDS)
-    if ended.code == 0 and (backend := heard(ended.stdout).get("result")):
-        return Check(subject, "ok", f"Sums and a gather across {ranks}, through {backend}")
+    if ended.code == 0 and "result" in (news := heard(ended.stdout)):
+        detail = f"Collectives in {news['dtypes']} across {ranks}, through {news['result']}"
+        return (
+            Check(subject, "warning", detail, news["slow"]) if news["slow"] else Check(subject, "ok", detail)
+        )
 
     advice = {
         "cuda": "Run with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 helps, turn off PCIe ACS or the IOMMU.",

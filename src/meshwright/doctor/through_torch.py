@@ -9,7 +9,7 @@ from meshwright.doctor.protocol import require, run_and_exit, say
 _ELEMENTS = 1 << 20
 
 
-def _exercise(kind: str, index: int) -> str:
+def _exercise(kind: str, index: int, dtypes: list[str]) -> str:
     say(step="importing torch")
     import torch
 
@@ -28,11 +28,13 @@ def _exercise(kind: str, index: int) -> str:
     returned = data.to(device, copy=True).to("cpu", copy=True)
     require(torch.equal(returned, data), "the numbers that came back are not those that were sent")
 
-    say(step="multiplying matrices")
-    # Small whole numbers, whose sums are exact even where float32 products are made in half precision.
-    left, right = torch.randint(-3, 4, (2, 64, 64))
-    product = (left.float().to(device) @ right.float().to(device)).cpu()
-    require(torch.equal(product, (left @ right).float()), "the product is wrong")
+    # Whole numbers whose sums stay within 256, and so are exact even in bfloat16.
+    left, right = torch.randint(-2, 3, (2, 64, 64))
+    for name in dtypes:
+        say(step=f"multiplying matrices in {name}")
+        dtype = getattr(torch, name)
+        product = (left.to(device, dtype) @ right.to(device, dtype)).cpu()
+        require(torch.equal(product, (left @ right).to(dtype)), "the product is wrong")
 
     say(step="running a stream with a callback")
     seen = []
@@ -45,8 +47,8 @@ def _exercise(kind: str, index: int) -> str:
         stream.record().synchronize()
         require(seen and torch.equal(seen[0], data), "the callback did not see what was copied before it")
         require(torch.equal(there.cpu(), data), "torch does not see what the stream copied")
-    return "copies, a matrix product, a stream and a callback"
+    return f"copies, matrix products in {' and '.join(dtypes)}, a stream and a callback"
 
 
 if __name__ == "__main__":
-    run_and_exit(lambda: _exercise(sys.argv[1], int(sys.argv[2])), float(sys.argv[3]))
+    run_and_exit(lambda: _exercise(sys.argv[1], int(sys.argv[2]), sys.argv[4:]), float(sys.argv[3]))

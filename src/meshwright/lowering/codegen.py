@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 
 from meshwright import products
-from meshwright.lowering import entering, growing, intrinsics, randomness, saving
+from meshwright.lowering import entering, gather_queue, growing, intrinsics, randomness, saving
 from meshwright.lowering.gradients import nothing
 from meshwright.lowering.group import Group
 from meshwright.lowering.rank_graph import RankGraph
@@ -45,6 +45,8 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
     "local.nothing": nothing,
     "local.append": growing.append,
     "local.await_sums": entering.await_sums,
+    "local.open_queues": gather_queue.open_queues,
+    "local.prefetched": gather_queue.prefetched,
 }
 _SEVERAL_RESULTS: dict[str, Callable[..., Any]] = {
     "local.delegated": intrinsics.delegated,
@@ -152,7 +154,9 @@ class _Writer:
         if op.target in _INTRINSICS:
             args = args[1:] if "body" in op.args else args  # it reads the sizes from the function around it
             if "axes" in op.args:
-                args[-1] = f"[{', '.join(f'axis{int(axis)}' for axis in op.get('axes'))}]"
+                args[list(op.args).index("axes") - len(op.args)] = (
+                    f"[{', '.join(f'axis{int(axis)}' for axis in op.get('axes'))}]"
+                )
             return f"{self._bind(op.target, _INTRINSICS[op.target])}({', '.join(args)})"
         operator = resolve(op.target)
         spelled = dict(zip(op.args, args))

@@ -29,10 +29,25 @@ def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+class Unchanged:
+    """Autograd does not notice writes to a tensor that a hook saved."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self._version = tensor.detach(), None if tensor.is_inference() else tensor._version
+
+    def __call__(self) -> Tensor:
+        if self._version is not None and self.tensor._version != self._version:
+            raise ShardingError(
+                "A tensor that the backward pass needs was changed in place after the forward pass. Call "
+                "backward() before the optimizer's step."
+            )
+        return self.tensor
+
+
 class DifferentiableGroup(Group):
     def __init__(self, inner: Group) -> None:
         self.size, self.index, self._inner = inner.size, inner.index, inner
-        self.is_capturable = inner.is_capturable
+        self.is_capturable, self.overlaps = inner.is_capturable, inner.overlaps
 
     def all_gather(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> list[Tensor]:
         return self._inner.all_gather(tensor.detach(), dim, sizes)
@@ -42,6 +57,12 @@ class DifferentiableGroup(Group):
 
     def start_sums(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         return self._inner.start_sums(tensors)
+
+    def start_gather(self, tensor: Tensor, deal: Deal) -> Callable[[], Tensor]:
+        return self._inner.start_gather(tensor.detach(), deal)
+
+    def finish_gather(self, tensor: Tensor, deal: Deal, finish: Callable[[], Tensor]) -> Tensor:
+        return _paired(tensor, lambda _: finish(), lambda x: self._inner.take(x, deal))
 
     def start_reduce_scatter(self, tensor: Tensor, deal: Deal) -> Callable[[], Tensor]:
         return self._inner.start_reduce_scatter(tensor, deal)

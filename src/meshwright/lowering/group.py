@@ -22,6 +22,8 @@ class Group(ABC):
     index: int
     is_capturable = False
     """Its collectives run on the device's stream, so a CUDA or NPU graph can record them."""
+    overlaps = False
+    """What it starts goes on while the rank computes."""
 
     @abstractmethod
     def all_reduce(self, tensor: torch.Tensor, overwrite: bool = False) -> torch.Tensor:
@@ -58,8 +60,21 @@ class Group(ABC):
 
     def start_sums(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
         """All-reduces tensors of one dtype together. Other work can be done before asking for the sums."""
-        sums = unflatten(self.all_reduce(flatten(tensors)), [tensor.shape for tensor in tensors])
+        sums = unflatten(
+            self.all_reduce(flatten(tensors), len(tensors) > 1), [each.shape for each in tensors]
+        )
         return lambda: sums
+
+    def start_gather(self, tensor: torch.Tensor, deal: Deal) -> Callable[[], torch.Tensor]:
+        """The result is to be asked for once."""
+        whole = self.gather(tensor, deal)
+        return lambda: whole
+
+    def finish_gather(
+        self, tensor: torch.Tensor, deal: Deal, finish: Callable[[], torch.Tensor]
+    ) -> torch.Tensor:
+        """Stands for `gather(tensor, deal)`, whose values `finish` gives."""
+        return finish()
 
     def start_reduce_scatter(self, tensor: torch.Tensor, deal: Deal) -> Callable[[], torch.Tensor]:
         own = self.reduce_scatter(tensor, deal)
@@ -91,8 +106,8 @@ def part(whole: torch.Tensor, deal: Deal, index: int) -> torch.Tensor:
     start, share = sum(shares[:index]), shares[index]
     if outer == 1 and len(widths) == 1:
         return whole.narrow(dim, start * widths[0], share * widths[0])
-    stretches = zip(_stretches(whole, deal, sum(shares)), widths)
-    parts = [stretch.narrow(dim + 1, start * width, share * width) for stretch, width in stretches]
+    pairs = zip(stretches(whole, deal, sum(shares)), widths)
+    parts = [stretch.narrow(dim + 1, start * width, share * width) for stretch, width in pairs]
     return torch.cat(parts, dim + 1).flatten(dim, dim + 1)
 
 
@@ -101,11 +116,12 @@ def join(pieces: Sequence[torch.Tensor], deal: Deal) -> torch.Tensor:
     dim, outer, widths, shares = deal
     if outer == 1 and len(widths) == 1:
         return torch.cat(list(pieces), dim)
-    stretches = [_stretches(piece, deal, share) for piece, share in zip(pieces, shares)]
-    return torch.cat([each for parts in zip(*stretches) for each in parts], dim + 1).flatten(dim, dim + 1)
+    by_rank = [stretches(piece, deal, share) for piece, share in zip(pieces, shares)]
+    return torch.cat([each for parts in zip(*by_rank) for each in parts], dim + 1).flatten(dim, dim + 1)
 
 
-def _stretches(tensor: torch.Tensor, deal: Deal, units: int) -> Sequence[torch.Tensor]:
+def stretches(tensor: torch.Tensor, deal: Deal, units: int) -> Sequence[torch.Tensor]:
+    """Views of a tensor of so many units. The deal's dim becomes two: `outer`, and the stretch."""
     dim, outer, widths, _ = deal
     repeats = tensor.unflatten(dim, (outer, units * sum(widths)))
     return torch.split_with_sizes(repeats, [units * width for width in widths], dim + 1)

@@ -6,14 +6,15 @@ Both communicate in the backward pass, at a point that every rank reaches, whate
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from meshwright.errors import ShardingError
-from meshwright.lowering.gradients import first_order_only
+from meshwright.lowering.gather_queue import Queue, Slot
+from meshwright.lowering.gradients import Unchanged, first_order_only
 from meshwright.lowering.group import Deal, Group
 from meshwright.lowering.randomness import random_state, restoring, set_random_state
 
@@ -28,16 +29,24 @@ def regathering(
     shards: Sequence[Tensor],
     routes: Sequence[Gathers],
     groups: Sequence[Group],
+    queues: Sequence[Queue] = (),
+    slots: Sequence[Slot | None] = (),
 ) -> list[Tensor]:
-    """Runs one operator. Of the `wholes` that it saves, only the `shards` are kept."""
+    """Runs one operator. Of the `wholes` that it saves, only the `shards` are kept.
+
+    A shard with a slot in one of the `queues` is gathered ahead of the backward pass's need for it.
+    """
     if not torch.is_grad_enabled():
         return body(*tensors)
     loans = [_Loan(shard, route, groups) for shard, route in zip(shards, routes)]
+    for loan, slot in zip(loans, slots):
+        if slot:
+            loan.join(queues[slot[0]], slot[1])
     by_memory = {(each.untyped_storage().data_ptr(), each.dtype): loan for each, loan in zip(wholes, loans)}
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         loan = by_memory.get((tensor.untyped_storage().data_ptr(), tensor.dtype)) if tensor.numel() else None
-        return loan.lend(tensor) if loan else _Unchanged(tensor)
+        return loan.lend(tensor) if loan else Unchanged(tensor)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
         results = body(*tensors)
@@ -47,26 +56,16 @@ def regathering(
     return results
 
 
-class _Unchanged:
-    """Autograd does not notice writes to a tensor that a hook saved."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = tensor.detach(), tensor._version
-
-    def __call__(self) -> Tensor:
-        if self._tensor._version != self._version:
-            raise ShardingError(
-                "A tensor that the backward pass needs was changed in place after the forward pass. Call "
-                "backward() before the optimizer's step."
-            )
-        return self._tensor
-
-
 class _Loan:
     def __init__(self, shard: Tensor, route: Gathers, groups: Sequence[Group]) -> None:
-        self._shard, self._route, self._groups = _Unchanged(shard), route, groups
+        self._shard, self._route, self._groups = Unchanged(shard), route, groups
         self._whole: Tensor | None = None
         self._lent = self._waiting = 0
+        self._prefetched: Callable[[], Tensor] | None = None
+
+    def join(self, queue: Queue, index: int) -> None:
+        queue.shards[index] = self._shard
+        self._prefetched, self._route = functools.partial(queue.take, index), self._route[1:]
 
     def lend(self, view: Tensor) -> Callable[[], Tensor]:
         geometry = (view.shape, view.stride(), view.storage_offset())
@@ -82,18 +81,31 @@ class _Loan:
         return unpack
 
     def recall(self, _: object) -> None:
-        whole = self._shard()
+        whole = (self._prefetched or self._shard)()
         for axis, deal in self._route:
             whole = self._groups[axis].gather(whole, deal)
         self._whole, self._waiting = whole if self._lent else None, self._lent
 
 
 def recomputed(
-    body: Body, tensors: Sequence[Tensor], learns: Sequence[bool], draws: bool, device: torch.device
+    body: Body,
+    tensors: Sequence[Tensor],
+    learns: Sequence[bool],
+    draws: bool,
+    device: torch.device,
+    *more: Any,
 ) -> Sequence[Tensor]:
-    """`learns` says for each input, then each result, whether a gradient can pass through it."""
+    """`learns` says for each input, then each result, whether a gradient can pass through it.
+
+    `body` takes `more` after the tensors.
+    """
     inputs = [each if flag else each.detach() for each, flag in zip(tensors, learns)]
-    how = (body, learns[len(inputs) :], device, random_state(device) if draws else None)
+    how = (
+        lambda *tensors: body(*tensors, *more),
+        learns[len(inputs) :],
+        device,
+        random_state(device) if draws else None,
+    )
     results: Sequence[Tensor] = _Recomputed.apply(how, *inputs)  # type: ignore[no-untyped-call]
     return results
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,7 @@ from meshwright.sharding.op import Value, from_name
 from meshwright.sharding.route import Step
 from meshwright.sharding.rule import Rule
 from meshwright.sharding.sizes import Size, Sizes, Symbol, evaluate, symbols
+from meshwright.sharding.staging import AT_ONCE_BYTES, staging_bytes
 
 _UNKNOWN_SIZE = 16
 """Assumed for a size that depends on a tensor's values."""
@@ -55,6 +56,11 @@ def _nominal(name: str, flops: float, memory: float, link: float, operator_secon
 # Orders of magnitude, for plans that must come out the same on every run.
 CPU_CORE = _nominal("a typical CPU core", 5e10, 1.4e10, 4e9, 2e-6)
 ACCELERATOR = _nominal("a typical accelerator", 2e14, 1.5e12, 1e11, 5e-6)
+
+
+class Staging(NamedTuple):
+    size: int
+    calls: int
 
 
 class Costs:
@@ -157,7 +163,26 @@ class Costs:
         # The data is also copied twice on its own rank: through a buffer, and into the result.
         copied = 4 * held * (parts if step.kind == "all-gather" else 1)
         local = max(copied / self._bandwidth, operators * self.operator_seconds)
-        return self._latency + held * share / self._links[step.axis] + local
+        calls = self.staging(value, step).calls if held * parts > AT_ONCE_BYTES else 1
+        return calls * self._latency + held * share / self._links[step.axis] + local
+
+    def staging(self, value: Value, step: Step) -> Staging:
+        """The buffer that a collective needs beside its result, and its calls to the library."""
+        parts = self.mesh.shape[step.axis]
+        split = (step.before if step.kind == "all-gather" else step.after)[step.axis]
+        if not (step.communicates and isinstance(split, Split)):
+            return Staging(0, 1)
+        result = int(self.largest_bytes(value, step.after))
+        at_once = result * {"all-gather": 1, "reduce-scatter": parts + 1, "all-to-all": 2}[step.kind]
+        size = staging_bytes(result, at_once)
+        calls = -(-at_once // max(size, 1))
+        # Where the ranks' equal pieces lie end to end, the library works on the tensor's own memory.
+        cut, rows = split.cut, math.prod(map(self.size, value.shape[: split.dim]))
+        others = tuple(p if isinstance(p, Split) and p.dim < split.dim else REPLICATED for p in step.after)
+        runs = math.ceil(rows * self._largest_share(others)) * self.size(cut.outer) * len(cut.widths)
+        is_even = self.size(cut.units) % parts == 0 or (step.kind == "all-gather" and calls > 1)
+        is_direct = step.kind != "all-to-all" and is_even and runs <= calls
+        return Staging(0, max(runs, 1)) if is_direct else Staging(size, max(calls, 1))
 
     def _size(self, size: Size) -> int:
         for symbol in symbols(size):

@@ -18,6 +18,7 @@ from meshwright.planning.cost import Costs
 from meshwright.planning.moves import moves
 from meshwright.planning.overlap import Overlap
 from meshwright.planning.placed import Placed, gathered_outputs
+from meshwright.planning.prefetch import gathered_ahead
 from meshwright.sharding.layout import is_whole
 from meshwright.sharding.op import Value, resolve
 from meshwright.sharding.sizes import symbols
@@ -163,31 +164,41 @@ class _Timeline:
         return {self._owners.get(name, name): moment for name, moment in ordered}
 
     def _add_communication(self) -> None:
-        costs = self._costs
-        for value, step, position, is_backward, _ in moves(self._placed, costs.mesh):
+        costs, every = self._costs, list(moves(self._placed, self._costs.mesh))
+        for value, step, position, is_backward, _ in every:
             if not step.communicates:
                 continue
             first = last = self._back(position) if is_backward else position
             # A gathered weight is dropped after its use, and gathered again for backward.
             if not is_backward and value.name not in self._graph.weightlike:
                 last = max(last, self._saved.get(value.name, 0))
-            # Of a gather, the pieces arrive first and are then joined. A sum starts from all of its terms.
-            sides = [step.after] + [step.after] * (step.kind == "all-gather")
-            sides += [step.before] * (is_backward and step.kind == "reduce-scatter")
+            # A sum starts from all of its terms.
+            sides = [step.after] + [step.before] * (is_backward and step.kind == "reduce-scatter")
             for side, until in zip(sides, (last, first)):
                 part = "communication" if until == first else "activations"
                 size = costs.bytes_by_rank(value, side)
                 self.spans.append(_Span(part, None, size, first, until, self._share(value, first, until)))
+            if staging := costs.staging(value, step).size:
+                size = np.full(costs.mesh.size, staging)
+                self.spans.append(_Span("communication", None, size, first, first, 1))
+        if self._graph.device_type != "cpu":  # CPU ranks of one host have nothing to overlap a gather with
+            for move, start, use in gathered_ahead(self._placed, costs, every, self._stretch_of):
+                first, last = (start, use - 1) if start < use else (self._back(start), self._back(use) - 1)
+                size = costs.bytes_by_rank(move.value, move.step.after)
+                self.spans.append(_Span("communication", None, size, first, last, 1))
         groups = sum(parts > 1 for parts in costs.mesh.shape)
         reserved = np.resize([each.bytes_per_group * groups for each in costs.hardware], costs.mesh.size)
         self.spans.append(_Span("communication", None, reserved, 0, self.end, 1))
 
 
 def _owners(graph: Graph) -> dict[str, str]:
-    """For each view, the value whose memory it keeps alive."""
+    """For each view, and each result of a write in place, the value whose memory it keeps alive."""
     owners: dict[str, str] = {}
     for op in graph.ops:
-        if resolve(op.target).is_view and op.kind not in ("aten.to", "aten.contiguous"):
-            source = op.inputs[0].name
-            owners.update((value.name, owners.get(source, source)) for value in op.results)
+        is_view = resolve(op.target).is_view and op.kind not in ("aten.to", "aten.contiguous")
+        is_alias = bool(op.aliased) and op.aliased[0] < len(op.inputs) <= op.aliased[-1]
+        if is_view or is_alias:
+            source = op.inputs[op.aliased[0] if is_alias else 0].name
+            results = [op.tensors[s] for s in op.aliased if s >= len(op.inputs)] if is_alias else op.results
+            owners.update((value.name, owners.get(source, source)) for value in results)
     return owners

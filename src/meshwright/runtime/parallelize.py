@@ -16,7 +16,7 @@ from meshwright.backends.registry import backend_for
 from meshwright.capture.call import Arguments, State
 from meshwright.capture.trace import module_kinds, require_shapes
 from meshwright.devices.ascend.formats import weights_are_nz
-from meshwright.devices.profiles import HCCL_GROUP_BYTES, Profile
+from meshwright.devices.profiles import GROUP_BYTES, Profile
 from meshwright.distributed.init import current_job
 from meshwright.distributed.world import World
 from meshwright.errors import LoadError, PlanError, ShardingError
@@ -132,7 +132,7 @@ def planner_for(
     shapes = [(name, each.shape, each.dtype) for name, each in named_weights(module).items()]
     world.require_same("model, mesh or options", (mesh, options, shapes))
     own = measured or (CPU_CORE if world.device.type == "cpu" else ACCELERATOR)
-    own = msgspec.structs.replace(own, bytes_per_group=HCCL_GROUP_BYTES) if world.chip else own
+    own = msgspec.structs.replace(own, bytes_per_group=GROUP_BYTES.get(world.library, 0))
     return Planner(
         module, module.forward, mesh, options, options.hardware or (own,), device_type=world.device.type
     )

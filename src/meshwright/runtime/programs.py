@@ -13,6 +13,7 @@ from meshwright.capture.graph import Graph
 from meshwright.lowering.codegen import Program
 from meshwright.lowering.gradients import DifferentiableGroup
 from meshwright.lowering.group import Group
+from meshwright.lowering.prefetch import prefetching
 from meshwright.lowering.randomness import SEED
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.lowering.reduce_in_place import reducing_in_place
@@ -45,7 +46,7 @@ class ProgramBuilder:
         constants = {each.value.name: each.tensor().to(self.device) for each in graph.literals if literals}
         symbols = [*graph.sizes, *(symbol.number for symbol in (*extra, *[SEED] * self.seeds))]
         context = Context(graph, weights, groups, self.device, self.checks)
-        own = reducing_in_place(own)
+        own = prefetching(reducing_in_place(own), graph, groups)
         for each in self.backend.passes:
             own = each.rewrite(own, context)
         return self.backend.generate(own, symbols, {**weights, **constants}, groups, self.device)

@@ -1,0 +1,79 @@
+"""Cuts a collective into chunks, so that a change of layout needs only a small buffer.
+
+Chunks follow from shapes and deals alone, never from strides, so every rank makes the same calls.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from meshwright.lowering.group import Deal, extents, stretches
+
+
+class Chunk(NamedTuple):
+    sent: list[Tensor]
+    """A view of the operand for each rank."""
+    received: list[Tensor]
+    """Views of the result: one for each rank's piece, or a single one for the sum of them."""
+    elements: int
+    """Of the largest piece that any rank sends."""
+
+
+def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def boxes(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cover `shape` in order. Each picks at most `most` elements, which follow one another."""
+    if 0 in shape:
+        return
+    dim = next(dim for dim in range(len(shape)) if math.prod(shape[dim + 1 :]) <= most)
+    step = most // math.prod(shape[dim + 1 :])
+    for *outer, start in itertools.product(*map(range, shape[:dim]), range(0, shape[dim], step)):
+        yield (*(slice(at, at + 1) for at in outer), slice(start, start + step))
+
+
+def pieces(whole: Tensor, deal: Deal) -> list[Sequence[Tensor]]:
+    """For each stretch, a view of each rank's piece. The deal's dim becomes two: `outer`, and the piece."""
+    dim, _, widths, shares = deal
+    return [
+        stretch.split_with_sizes([share * width for share in shares], dim + 1)
+        for stretch, width in zip(stretches(whole, deal, sum(shares)), widths)
+    ]
+
+
+def scattering(whole: Tensor, result: Tensor, deal: Deal, index: int, most: int) -> Iterator[Chunk]:
+    """A reduce-scatter, in pieces of at most `most` elements."""
+    for sent, own in zip(pieces(whole, deal), stretches(result, deal, deal[3][index])):
+        yield from _chunks(sent, [own], most)
+
+
+def swapping(shard: Tensor, result: Tensor, have: Deal, want: Deal, index: int, most: int) -> Iterator[Chunk]:
+    """An all-to-all, in pieces of at most `most` elements."""
+    inner = (have[0] + (have[0] > want[0]), *have[1:])
+    for parts, own in zip(pieces(shard, want), stretches(result, want, want[3][index])):
+        sent = zip(*(stretches(part, inner, have[3][index]) for part in parts))
+        for each, received in zip(sent, pieces(own, inner)):
+            yield from _chunks(each, received, most)
+
+
+def swapped_shape(shape: Sequence[int], have: Deal, want: Deal, index: int) -> tuple[int, ...]:
+    return resized(resized(shape, have[0], sum(extents(have))), want[0], extents(want)[index])
+
+
+def packed(buffer: Tensor, like: Tensor) -> Tensor:
+    """The start of a flat buffer, in the shape of `like`."""
+    return buffer[: like.numel()].view(like.shape)
+
+
+def _chunks(sent: Sequence[Tensor], received: Sequence[Tensor], most: int) -> Iterator[Chunk]:
+    widest = [max(sizes) for sizes in zip(*(each.shape for each in (*sent, *received)))]
+    for box in boxes(widest, most):
+        elements = math.prod(len(range(size)[cut]) for size, cut in zip(widest, box))
+        elements *= math.prod(widest[len(box) :])
+        yield Chunk([each[box] for each in sent], [each[box] for each in received], elements)
