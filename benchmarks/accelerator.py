@@ -265,8 +265,14 @@ def main():
         print("A stand-in has no speed." if IS_STANDIN else f"Memory rate: {benchmark.rate / 1e9:.0f} GB/s")
         # The required rows come first. Each has a guess at its seconds.
         for name, seconds in {
-            "1B ours": 20, "1B eager": 20, "step plain": 10, "step ours": 20,
-            "8B ours": 60, "8B eager": 30, "1B compiled": 90, "8B compiled": 180,
+            "1B ours": 20,
+            "1B eager": 20,
+            "step plain": 10,
+            "step ours": 20,
+            "8B ours": 60,
+            "8B eager": 30,
+            "1B compiled": 90,
+            "8B compiled": 180,
         }.items():
             first, who = name.split()
 

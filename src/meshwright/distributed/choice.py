@@ -13,7 +13,7 @@ from meshwright.errors import LaunchError
 
 VARIABLE = "MESHWRIGHT_COLLECTIVES"
 GLOO = "gloo"
-_SLOW = "Collectives go through gloo and the host's memory, which is slow and rules out graph replay"
+_SLOW = "Collectives go through gloo and the host's memory, which is slow"
 
 
 class Member(msgspec.Struct, frozen=True):

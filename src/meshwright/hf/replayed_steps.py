@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from meshwright.backends.graphs import Replay
 from meshwright.backends.paged_checks import try_on_device
 from meshwright.capture.branches import takes_same_branches
 from meshwright.errors import CaptureError, ShardingError
@@ -37,7 +38,7 @@ class ReplayedSteps:
         source = inputs[name]
         device, self.length = self._engine.world.device, int(source.get_seq_length())
         self._dtype, self._end = source.layers[0].keys.dtype, self.length + most_steps
-        self._graph: Any = None
+        self._graph = Replay()
         self._starts = _padding(inputs.get("attention_mask"), len(like_logits), self.length + 1)
         if self._starts.any() and inputs.get("position_ids") is None:
             raise NotReplayable("the prompts are padded, and the model takes no position_ids")
@@ -83,7 +84,7 @@ class ReplayedSteps:
             self._capture()
             expected = self.logits.clone()
             self.logits.fill_(torch.nan)
-            self._graph.replay()
+            self._graph()
             replays.require_close(self.logits, expected, self._dtype, "the graph")
             checked.add(len(self.tokens))
         self.length += 1
@@ -100,7 +101,7 @@ class ReplayedSteps:
             self._capture()
             self._move_on()
         else:
-            self._graph.replay()
+            self._graph()
         self.length += 1
 
     def hand_back(self, length: int) -> None:
@@ -109,9 +110,7 @@ class ReplayedSteps:
 
     def release(self) -> None:
         """A process group cannot be destroyed while a graph holds its collectives."""
-        graph, self._graph = self._graph, None
-        if graph is not None:
-            graph.reset()
+        self._graph.release()
 
     def _capacity(self) -> int:
         return min(self._end, self.length + max(self.length, _LEAST_ROOM))

@@ -124,8 +124,6 @@ class Steps:
             if name not in (*STEP_TENSORS, "attention_mask")
             and not isinstance(each, Cache | bool | int | float | str | None)
         ]
-        if not all(group.is_capturable for group in self._engine.groups):
-            return "the ranks' collectives go through the host"
         if self._engine.is_observed:
             return "a tracer or a dispatch mode is watching torch's operators"
         if not caches:

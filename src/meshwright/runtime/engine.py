@@ -13,6 +13,7 @@ import torch
 
 from meshwright.backends.base import Backend
 from meshwright.backends.checks import KernelChecks
+from meshwright.backends.graphs import BetweenGraphs
 from meshwright.backends.observers import is_observed
 from meshwright.backends.registry import backend_for
 from meshwright.capture.call import Arguments, State
@@ -214,15 +215,18 @@ class Engine:
             )
         world, weights = self.world, functools.partial(named_weights, self.planner.module)
         backend = self.backend.suited_to(placed.graph, world)
+        groups = self.groups
+        if self.replays and not placed.graph.train:
+            groups = [each if each.is_capturable else BetweenGraphs(each) for each in groups]
         builder = ProgramBuilder(
-            self.mesh, world.rank, world.device, self.groups, weights, backend, self.seeds, self.kernel_checks
+            self.mesh, world.rank, world.device, groups, weights, backend, self.seeds, self.kernel_checks
         )
         return Variant(placed if self.seeds else with_whole_draws(placed), world, builder)
 
     def _check_changes(self) -> None:
         self.watch.check_original()
         weights, at = named_weights(self.planner.module), self.mesh.coordinates(self.world.rank)
-        for value in self.searched.graph.parameters:
+        for value in self.searched.graph.weights:
             layout = self.searched.sources[value.name]
             shape = local_shape(value.shape, layout, self.mesh, at)
             shape = (0, *value.shape[1:]) if is_absent(layout, at) else shape

@@ -9,8 +9,6 @@ from tests.accelerator.models import logits_along, plain, prompt, require_bfloat
 SIZES = ((1, 5), (1, 19), (3, 11), (1, 1))
 GREEDY = {"max_new_tokens": 5, "do_sample": False}
 ONE_BY_ONE = "one by one and not as a graph"
-# Collectives between ranks on one card pass through the host, which a graph cannot hold.
-WITHOUT_REPLAY = {"shared": ONE_BY_ONE}
 
 
 def same_tokens(path, sizes, **options):
@@ -24,12 +22,12 @@ def same_tokens(path, sizes, **options):
     return {"largest error of a logit": (ours - theirs).abs().max().item()}
 
 
-@case(warns=WITHOUT_REPLAY)
+@case()
 def float32(folder):
     return same_tokens(saved(folder), SIZES)
 
 
-@case(warns=WITHOUT_REPLAY)
+@case()
 def bfloat16(folder):
     """Rounding may change a token, so each must be as near to float32's best as bfloat16 can tell."""
     require_bfloat16()
@@ -47,7 +45,7 @@ def bfloat16(folder):
     return {"largest error of a logit": error, "the plain model's": rounding}
 
 
-@case(on=("shared", "each"), warns=WITHOUT_REPLAY)
+@case(on=("shared", "each"))
 def a_rank_without_heads(folder):
     return same_tokens(saved(folder, num_key_value_heads=1, tie_word_embeddings=True), SIZES[:1])
 
