@@ -1,5 +1,7 @@
 """Writes in place act on shards."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,8 @@ import meshwright as mw
 from meshwright.capture.call import State
 from meshwright.capture.tree import LAYOUTS
 from meshwright.checking.threads import run_ranks
+from meshwright.checking.verify import verify_plan
+from meshwright.lowering.localize import localize
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.parallelize import parallelize_in
 from meshwright.sharding.cut import Cut
@@ -102,3 +106,100 @@ def test_a_custom_operator_writes_to_the_shards_of_its_state(axes, strategy, hea
         assert all("attend" in line for line in uses)
 
     run_ranks(mesh.size, work)
+
+
+class Filling(nn.Module):
+    """Fills an empty tensor part by part, as DeepSeek's attention does."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.plain, self.rotary, self.out = nn.Linear(8, 12), nn.Linear(8, 2), nn.Linear(18, 8)
+        self.register_buffer("total", torch.zeros(8))
+        self.double()
+
+    def forward(self, x):
+        heads = x.new_empty(len(x), 3, 6)
+        heads[..., :4] = self.plain(x).view(-1, 3, 4)
+        heads[..., 4:] = self.rotary(x.sin())[:, None]
+        self.total[:4] += x.detach().sum(0)[4:]
+        return self.out(heads.softmax(-1).flatten(1)) + self.total
+
+
+X = torch.randn(5, 8, generator=torch.Generator().manual_seed(0)).double()
+PINS = {"plain.weight": ("tp", None), "rotary.weight": (None, None), "out.weight": (None, "tp")}
+
+
+def test_a_tensor_that_is_filled_part_by_part_stays_split():
+    plan = mw.plan(Filling(), (X,), mesh=mw.Mesh(tp=2), shard=PINS, search=False)
+    assert [each.kind for each in plan.summary().collectives] == ["all-reduce"]
+    assert verify_plan(plan, Filling(), (X,), {})
+
+    def work(world):
+        split = parallelize_in(world, Filling(), (X,), {}, None, plan, {})
+        torch.testing.assert_close(split(X[:1]), Filling()(X[:1]))  # another kind of call
+        assert "gather" not in mw.program_of(split)
+
+    run_ranks(2, work)
+
+
+def test_a_plan_that_would_write_to_a_copy_is_refused():
+    plan = mw.plan(Filling(), (X,), mesh=mw.Mesh(tp=2), shard=PINS, search=False)
+    steps = plan._placed.steps()
+    choices = tuple(((REPLICATED,),) * len(choice) if op.writes else choice for op, choice in steps)
+    with pytest.raises(mw.MeshwrightError, match=r"copy_.*test_writes.py:\d+.* on a copy"):
+        localize(plan._placed.replace(choices=choices), plan.mesh, 0)
+
+
+def test_the_writes_of_a_version_1_plan_run_whole():
+    placed = (plan := mw.Plan.load(Path(__file__).with_name("version_1_writes.plan.json")))._placed
+    assert any(op.writes for op in placed.graph.ops) and not any(op.aliased for op in placed.graph.ops)
+    oracle = Filling()
+    expected = [oracle(X), oracle(X)]
+
+    def work(world):
+        split = parallelize_in(world, Filling(), (X,), {}, None, plan, {})
+        engine_of(split).planner.follow = lambda searched, *_: searched  # or the call would be captured anew
+        torch.testing.assert_close([split(X), split(X)], expected)
+
+    run_ranks(2, work)
+
+
+@torch.library.custom_op("writes::accumulate", mutates_args=("total",))
+def accumulate(total: torch.Tensor, rows: torch.Tensor) -> None:
+    total += rows.sum(0)
+
+
+@torch.library.custom_op("writes::accumulate_shifted", mutates_args=("total",))
+def accumulate_shifted(total: torch.Tensor, rows: torch.Tensor) -> None:
+    total += rows.sum(0).roll(1)
+
+
+for each in (accumulate, accumulate_shifted):
+    each.register_fake(lambda total, rows: torch._check(rows.shape[1] == len(total)))
+
+
+class Accumulating(nn.Module):
+    def __init__(self, operator):
+        super().__init__()
+        self.operator = operator
+        self.register_buffer("total", torch.ones(8).double())
+
+    def forward(self, x):
+        self.operator(self.total, x)
+        return self.total * 2
+
+
+@pytest.mark.parametrize("pins", [{"x": ("tp", None)}, {"x": (None, "tp")}])
+def test_a_users_rule_splits_a_write_only_along_its_target(pins):
+    mw.register_rule(accumulate, "d, b d ->")
+    plan = mw.plan(Accumulating(accumulate), (X,), mesh=mw.Mesh(tp=2), shard=pins, search=False)
+    assert [each.dims_mapping for each in plan.ops[0].inputs] == [[0], [-1, 0]]
+    assert verify_plan(plan, Accumulating(accumulate), (X,), {})
+
+
+def test_verify_blames_a_write_whose_rule_is_wrong():
+    mw.register_rule(accumulate_shifted, "d, b d ->")
+    options = {"mesh": mw.Mesh(tp=2), "shard": {"x": (None, "tp")}, "search": False}
+    verdict = mw.verify(Accumulating(accumulate_shifted), (X,), **options)
+    assert not verdict and verdict.operator.name == "writes.accumulate_shifted.default"
