@@ -18,6 +18,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, TCPStore
+from torch.distributed.rendezvous import rendezvous
 
 from meshwright import devices
 from meshwright.devices import host
@@ -230,7 +231,7 @@ def _start_process_group(member: Member, device: torch.device) -> list[Member]:
             _await_listener(address, port)
         store = TCPStore(address, port, size, own == 0, wait_for_workers=False, master_listen_fd=listener)
     else:
-        store = PrefixStore("default_pg", next(dist.rendezvous("env://", own, size))[0])
+        store = PrefixStore("default_pg", next(rendezvous("env://", own, size))[0])
     # torchrun's store outlives the workers that it restarts.
     board = PrefixStore(f"meshwright/members/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
     board.set(str(own), msgspec.json.encode(member).decode())

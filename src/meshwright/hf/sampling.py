@@ -85,7 +85,8 @@ class Sampling:
             return self._device_sequences()
         cache = next((each for each in steps.kwargs.values() if isinstance(each, Cache)), None)
         fields: dict[str, Any] = {"scores": self._scores, "logits": self._logits, CACHE: cache}
-        return GenerateDecoderOnlyOutput(**fields | {"sequences": self._device_sequences()})
+        fields["sequences"] = self._device_sequences()
+        return GenerateDecoderOnlyOutput(**fields)
 
     def _next_token(self) -> bool:
         """Whether it was the last."""

@@ -80,7 +80,7 @@ def prefetching(own: RankGraph, whole: Graph, groups: Sequence[Group]) -> RankGr
 
 
 def _inside(op: Op) -> Sequence[Op]:
-    return op.get("body").ops if op.target == "local.recomputed" else [op]  # type: ignore[no-any-return]
+    return op.get("body").ops if op.target == "local.recomputed" else [op]
 
 
 def _gather_of(op: Op, makers: dict[str, Op], parameters: set[str]) -> _Use | None:

@@ -114,7 +114,7 @@ def _joined(first: Tensor, second: Tensor, dim: int) -> Tensor | None:
     if not (first.numel() and first.untyped_storage() is second.untyped_storage()):
         return None
     shape, strides = list(first.shape), list(first.stride())
-    strides[dim], remainder = divmod(second.storage_offset() - first.storage_offset(), shape[dim])
+    strides[dim], remainder = divmod(int(second.storage_offset() - first.storage_offset()), shape[dim])
     for x in (first, second):
         shape[dim] = x.shape[dim]
         if list(x.shape) != shape or any(n > 1 and a != b for n, a, b in zip(shape, x.stride(), strides)):

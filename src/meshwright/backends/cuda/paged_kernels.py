@@ -4,8 +4,6 @@ That is Flash-Decoding (Dao et al., 2023). The number of programs follows from s
 its own keys from the lengths on the device.
 """
 
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
-
 from __future__ import annotations
 
 import functools

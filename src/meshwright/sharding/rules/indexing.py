@@ -65,8 +65,9 @@ def index_write(op: Op) -> Rule:
     target = op.inputs[0]
     if target.ndim == 0 or any(value.ndim not in (0, target.ndim) for value in op.inputs[2:]):
         return Rule(op)
-    dims = [None if dim == op.get("dim") % target.ndim else dim for dim in range(target.ndim)]
-    rows = [dims, [None] * op.inputs[1].ndim, *(dims[: value.ndim] for value in op.tensors[2:])]
+    dims: list[Label] = [None if dim == op.get("dim") % target.ndim else dim for dim in range(target.ndim)]
+    rows: list[list[Label]] = [dims, [None] * op.inputs[1].ndim]
+    rows += [dims[: value.ndim] for value in op.tensors[2:]]
     return labelled(op, rows, bytes_from=_written_part(op))
 
 
@@ -96,7 +97,8 @@ def index_put(op: Op) -> Rule:
     picked = _picked(labels, dims, [None] * max((entry.ndim for entry in indices), default=0))
     if values.ndim > len(picked):
         return Rule(op)
-    rows = [labels, *([None] * entry.ndim for entry in indices), picked[len(picked) - values.ndim :], labels]
+    whole: list[list[Label]] = [[None] * entry.ndim for entry in indices]
+    rows = [labels, *whole, picked[len(picked) - values.ndim :], labels]
     return labelled(op, rows, bytes_from=_written_part(op))
 
 

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
 """`activation(gate) * up` in one launch, and both of its gradients in another."""
 
 from typing import Any

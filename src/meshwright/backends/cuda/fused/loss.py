@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
 """Cross entropy that reads the logits once in each pass, and makes no copy of them in float32."""
 
 from typing import Any

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
 """A norm of each row, with the residual add before it, in one launch. RMS norms also have a backward pass."""
 
 from collections.abc import Sequence

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
 """The rotary embedding of queries and keys in one launch, and its transpose for the backward pass."""
 
 from collections.abc import Sequence

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
 """Kernels see a tensor as rows: a dense last dim, under at most three dims with any strides.
 
 Triton compiles a kernel again when a number becomes 1 or a multiple of 16. So counts of rows are exempt from
@@ -65,6 +64,6 @@ def warps_for(elements: int) -> int:
     return max(1, min(16, elements // 512))
 
 
-def launch(kernel: Any, grid: tuple[int, ...], x: Tensor, *arguments: Any, warps: int) -> None:
-    with torch.cuda.device_of(x):  # Triton uses the current device, wherever the tensors are
-        kernel[grid](x, *arguments, num_warps=warps)
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int) -> None:
+    with torch.cuda.device_of(arguments[0]):  # Triton uses the current device, wherever the tensors are
+        kernel[grid](*arguments, num_warps=warps)
