@@ -1,5 +1,6 @@
 import itertools
 
+import msgspec
 import pytest
 import torch
 from torch import nn
@@ -7,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import meshwright as mw
 from meshwright.planning import solver
+from meshwright.planning.cost import CPU_CORE
 from meshwright.planning.placed import Placed
 from meshwright.planning.search import given_layouts
 from meshwright.planning.space import Space
@@ -214,3 +216,10 @@ def test_training_counts_no_nz_padding():
     model, x = nn.Linear(24, 160, bias=False).half(), torch.empty(2, 24).half()
     options = {"shard": {"weight": ("tp", None)}, "hardware": "ascend-310p3", "train": True}
     assert mw.plan(model, (x,), mesh=mw.Mesh(tp=3), **options).param_bytes == [48 * 54, 48 * 53, 48 * 53]
+
+
+def test_fsdp_splits_the_weights_even_where_a_launch_costs_more_than_a_collective(monkeypatch):
+    slow_host = msgspec.structs.replace(CPU_CORE, operator_seconds=100 * CPU_CORE.collective_seconds)
+    monkeypatch.setattr("meshwright.planning.plan.this_machine", lambda: slow_host)
+    plan = mw.plan(mlp(4), (torch.empty(2, 4),), mesh=mw.Mesh(dp=2), strategy="fsdp", train=True)
+    assert plan.param_bytes == [256] * 2

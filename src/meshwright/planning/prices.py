@@ -67,9 +67,9 @@ class Microseconds:
         # More than following a strategy can cost in collectives, for any one weight or operator.
         whole = replicated(costs.mesh)
         values = [flow.value for flow in space.flows if self._batch or not flow.is_weight]
-        sums = (
-            costs.step_seconds(v, Step("all-reduce", axis, whole, whole)) for v in values for axis in axes
-        )
+        # Where launches are slow, the operators around a reduce-scatter cost more than the sum itself.
+        steps = [Step(kind, axis, whole, whole) for kind in ("all-reduce", "reduce-scatter") for axis in axes]
+        sums = (costs.step_seconds(value, step) for value in values for step in steps)
         self._penalty = 16 * max(sums, default=0)
 
     def of_choice(self, node: Node, choice: Choice) -> float:
