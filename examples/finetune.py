@@ -69,16 +69,16 @@ class Log:
             copied = torch.get_device_module(loss.device).Event()
             copied.record()
         self.flush()
-        self.pending = title, numbers, copied
+        now = time.perf_counter()
+        self.pending, self.start = (title, numbers, copied, now - self.start), now
 
     def flush(self):
         if self.pending:
-            (title, numbers, copied), self.pending = self.pending, None
+            (title, numbers, copied, seconds), self.pending = self.pending, None
             if copied:
                 copied.synchronize()
             loss, norm = numbers.tolist()
-            say(f"{title}  loss {loss:.6f}  norm {norm:.4f}  {time.perf_counter() - self.start:.1f} s")
-            self.start = time.perf_counter()
+            say(f"{title}  loss {loss:.6f}  norm {norm:.4f}  {seconds:.1f} s")
 
 
 def main():
@@ -111,6 +111,7 @@ def main():
         if step % options.save_every == 0 or step == options.steps:
             log.flush()
             mw.save(checkpoint, model, optimizer, {"step": step, "scheduler": scheduler.state_dict()})
+            log = Log()
 
     model.save_pretrained(options.output)
     if mw.rank() == 0:
