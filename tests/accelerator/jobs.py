@@ -2,15 +2,11 @@
 
 import json
 import math
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-
-from meshwright import devices
-from meshwright.devices.process import mask_in_force
 
 MESHWRIGHT = [sys.executable, "-m", "meshwright"]
 ROOT = Path(__file__).parents[2]
@@ -47,12 +43,7 @@ def _stop(process):
 def _launch_flags(placement, cards):
     if placement != "shared":
         return ["-n", str(1 if placement == "one" else len(cards)), "--device", cards[0].kind]
-    # The launcher gives no two workers one card. So they start as CPU workers, and are then shown the card.
-    flags = ["-n", "2", "--device", "cpu", "--env", f"MESHWRIGHT_DEVICE={cards[0].kind}:0"]
-    if (vendor := devices.vendor(cards[0].kind)).masks:
-        mask, variable = mask_in_force(vendor, os.environ)
-        flags += ["--env", f"{variable}={mask.written([cards[0].label])}"]
-    return flags
+    return ["-n", "2", "--device", cards[0].kind, "--devices", cards[0].label, "--share-devices"]
 
 
 def run_cases(placement, cards, cases, only, deadline):

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.accelerator import standin
+from tests.accelerator.case import PLACEMENTS
 from tests.helpers import ROOT
 
 TROUBLED_CASES = """
@@ -54,9 +55,8 @@ def passed(folder, guise, *only):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    ("guise", "placement"), [("cuda", "one"), ("cuda", "shared"), ("cuda", "each"), ("npu", "each")]
-)
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("guise", ["cuda", "npu"])
 def test_the_cases(guise, placement, tmp_path):
     cases = passed(tmp_path, guise, f"{placement}:*")
     assert cases["generation.float32"]["result"] == cases["training.under_autocast"]["result"] == "passed"

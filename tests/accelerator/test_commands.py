@@ -21,17 +21,17 @@ def saved(folder, model_type):
     return tokenizer, save_tiny(folder, model_type, vocab_size=len(tokenizer), num_hidden_layers=1)
 
 
-def generate(folder, guise, model_type):
+def generate(folder, guise, model_type, cards=2):
     """What the command has said on stderr, once it has given one process's tokens."""
     tokenizer, model = saved(folder, model_type)
     flags = ["--prompt", PROMPT, "-n", 2, "--dtype", "float32", "--max-new-tokens", 6, "--json"]
-    job = meshwright("generate", folder, *flags, env=standin.environment(guise))
+    job = meshwright("generate", folder, *flags, env=standin.environment(guise, cards))
     assert job.returncode == 0, job.stderr
     answer, inputs = json.loads(job.stdout), tokenizer(PROMPT, return_tensors="pt")
     with torch.no_grad():
         expected = model.generate(**inputs, max_new_tokens=6, do_sample=False)
     assert answer["token_ids"] == expected[0, inputs["input_ids"].shape[1] :].tolist()
-    assert [each["device"] for each in answer["ranks"]] == [f"{guise}:0", f"{guise}:1"]
+    assert [each["device"] for each in answer["ranks"]] == [f"{guise}:0", f"{guise}:{cards - 1}"]
     return job.stderr
 
 
@@ -39,6 +39,11 @@ def generate(folder, guise, model_type):
 def test_generate_gives_one_process_tokens_without_falling_back(guise, tmp_path):
     said = generate(tmp_path, guise, "llama")
     assert "not as a graph" not in said and "switched off" not in said
+
+
+def test_generate_on_one_card_shares_it_and_says_that_this_is_slow(tmp_path):
+    said = generate(tmp_path, "npu", "llama", cards=1)
+    assert said.count("ranks 0 and 1 share one") == 1 and "not as a graph" not in said
 
 
 def test_generate_says_once_why_a_model_is_not_replayed(tmp_path):

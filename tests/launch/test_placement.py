@@ -49,6 +49,14 @@ def test_a_count_never_widens_the_mask(launcher, machine):
     assert "Choose from 2, 4, 5, 7. Hidden: 0, 1, 3, 6" in launcher.refusal("--devices", "2,3")
 
 
+def test_workers_share_devices_in_turn_when_that_is_allowed(launcher, machine):
+    machine.nvidia(8)
+    workers = launcher.environments("-n", 3, "--devices", "5,2", "--share-devices")
+    assert column(workers, "CUDA_VISIBLE_DEVICES") == ["5,2"] * 3
+    assert column(workers, "MESHWRIGHT_DEVICE") == ["cuda:0", "cuda:1", "cuda:0"]
+    assert "--ray-share" in launcher.refusal("--ray", "local", "--share-devices")
+
+
 def test_slot_numbers_in_an_ascend_mask_are_refused(launcher, machine):
     machine.ascend_slots([0, 1, 3, 4])
     machine.set(ASCEND_RT_VISIBLE_DEVICES="0,1,3,4")

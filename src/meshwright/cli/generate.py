@@ -101,6 +101,7 @@ def generate(
         workers=math.prod(axes.values()) if axes else workers,
         kind=device,
         devices=None if devices is None else [label.strip() for label in devices.split(",")],
+        share_devices=ray is None,
         env={"TRANSFORMERS_VERBOSITY": os.environ.get("TRANSFORMERS_VERBOSITY", "error")}
         | request.to_environment(),
         passthrough=True,

@@ -55,6 +55,7 @@ def _parser() -> _Parser:
         "--device", metavar="KIND", help="cpu, cuda, ascend, ... (default: accelerators if any)"
     )
     group.add_argument("--devices", metavar="LABELS", help="which of them, such as 5,7")
+    group.add_argument("--share-devices", action="store_true", help="let workers outnumber them")
     binding = "give each worker its own share of the cores (default: yes)"
     group.add_argument("--bind-cores", action=argparse.BooleanOptionalAction, default=True, help=binding)
 
@@ -95,6 +96,7 @@ def launch(arguments: Sequence[str]) -> int:
         workers=workers,
         kind=kind,
         devices=None if flags.devices is None else flags.devices.replace(",", " ").split(),
+        share_devices=flags.share_devices,
         framework=flags.framework,
         env=dict(map(_setting, flags.env or [])),
         bind_cores=flags.bind_cores,

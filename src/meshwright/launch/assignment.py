@@ -40,7 +40,9 @@ def assign_devices(job: Job, say: Callable[[str], None]) -> Assignment:
         }
         count = job.workers or 1
         return Assignment(listing.vendor, listing.visible * count, [blank] * count)
-    return _narrow(job, listing, _choose_devices(job, listing))
+    own = _narrow(job, listing, _choose_devices(job, listing))
+    turns = [worker % len(own.devices) for worker in range(job.workers or len(own.devices))]
+    return Assignment(own.vendor, [own.devices[turn] for turn in turns], [own.masks[turn] for turn in turns])
 
 
 def _choose_vendor(job: Job, listings: list[Listing]) -> Listing:
@@ -83,9 +85,9 @@ def _choose_devices(job: Job, listing: Listing) -> list[Device]:
                     f"Choose from {labels}.{_why([listing])}"
                 )
             if found[0] in chosen:
-                raise DeviceError(f"--devices names {label} twice. Each worker needs a device of its own.")
+                raise DeviceError(f"--devices names {label} twice. Name each device once.")
             chosen += found
-    if job.workers and job.workers > len(chosen):
+    if job.workers and job.workers > len(chosen) and not job.share_devices:
         have = f"{len(chosen)} {kind} device{' is' if len(chosen) == 1 else 's are'}"
         raise DeviceError(
             f"Asked for {job.workers} workers, but only {have} {'selected' if job.devices else 'visible'}: "

@@ -21,6 +21,8 @@ class Job:
     """`None` takes accelerators if there are any, and the CPU if not."""
     devices: Sequence[str] | None = None
     """Labels, as a mask would name them."""
+    share_devices: bool = False
+    """Workers may outnumber this machine's accelerators, and are then dealt out to them in turn."""
     framework: str = "torch"
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     passthrough: bool = False
@@ -78,6 +80,11 @@ class Job:
             (0 < self.ray_wait_seconds < math.inf, "--ray-wait must be above 0."),
             (not on_ray or self.nnodes == 1, "Ray chooses the nodes. Drop --nnodes, and give -n the total."),
             (not on_ray or self.devices is None, "Ray chooses the devices. Drop --devices, and use -n."),
+            (not (on_ray and self.share_devices), "On Ray, use --ray-share in place of --share-devices."),
+            (
+                self.framework == "torch" or not self.share_devices,
+                f"--share-devices is for torch: {self.framework} takes a device for each worker.",
+            ),
             (
                 on_ray or (self.ray_resource, self.ray_share, self.ray_accelerator_type) == (None, 1, None),
                 "--ray-resource, --ray-share and --ray-accelerator-type need --ray.",
