@@ -6,6 +6,7 @@ The larger model needs 17 GB in TMPDIR. On the tests' stand-in a tiny shape runs
 """
 
 import argparse
+import contextlib
 import gc
 import json
 import math
@@ -27,6 +28,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import meshwright as mw
+from meshwright.backends.cuda.cudnn import without_cudnn_attention
 
 IS_STANDIN = "STANDIN_GUISE" in os.environ
 SIZES = (
@@ -158,7 +160,9 @@ class Benchmark:
         if who == "compiled":  # with a static cache, transformers compiles the step and replays it
             options["cache_implementation"] = "static"
         rounds = (1, 1) if (shape, who) == ("8B", "eager") else (ROUNDS, 2)
-        tokens, seconds = timed(lambda: model.generate(ids, **options), *rounds)
+        # cuDNN's attention would plan again for each of eager decoding's lengths, for minutes in all.
+        with without_cudnn_attention() if who == "eager" else contextlib.nullcontext():
+            tokens, seconds = timed(lambda: model.generate(ids, **options), *rounds)
         assert tokens.shape[1] == PROMPT_TOKENS + NEW_TOKENS
         if who == "ours":
             self._tokens[shape] = tokens

@@ -7,6 +7,7 @@ pieces, with those collectives between them.
 from __future__ import annotations
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -73,9 +74,14 @@ class DeviceGraphs:
         """Nothing of `work` is computed yet, and no other rank is waited for."""
         # A pool ends with its last graph, and its memory is then held until the device runs out.
         self._anchor = self._anchor or self._trivial()
+        pool = self._anchor.graphs[0].pool()
         try:
-            return self._capture(work, self._anchor.graphs[0].pool())
+            return self._capture(work, pool)
         except Exception:
+            # Or CUDA's allocator would think itself in a capture for good, and never free its cache.
+            if self._device.type == "cuda":
+                with contextlib.suppress(Exception):
+                    torch._C._cuda_endAllocateToPool(self._device.index, pool)
             # Only a capture that ends well takes torch's random generator out of its capturing state.
             self._anchor = None
             with contextlib.suppress(Exception):
@@ -92,8 +98,10 @@ class DeviceGraphs:
         def begin() -> None:
             replay.graphs.append(graph := self._new_graph())
             replay.steps.append(graph.replay)
-            # The collective library's watchdog goes on polling from its own thread.
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            # The first graph makes the generator's tensors, which later ones write to in any mode.
+            with torch.inference_mode(False):
+                # The collective library's watchdog goes on polling from its own thread.
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
 
         def between_pieces(collective: _Collective) -> Tensor:
             replay.graphs[-1].capture_end()
@@ -103,7 +111,7 @@ class DeviceGraphs:
             begin()
             return result
 
-        with self._on_own_stream(between_pieces), warnings.catch_warnings():
+        with self._on_own_stream(between_pieces), _without_collection(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Graph is empty")  # between two collectives
             begin()
             try:
@@ -137,6 +145,18 @@ class DeviceGraphs:
             yield
         finally:
             self._module.set_sync_debug_mode(before)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing another model's graph would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class BetweenGraphs(Group):

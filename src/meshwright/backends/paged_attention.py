@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from meshwright.backends.cuda.cudnn import without_cudnn_attention
+
 TARGET = "meshwright.paged_attention.default"
 
 _LIBRARY = torch.library.Library("meshwright", "FRAGMENT")
@@ -55,7 +57,8 @@ def paged_attention(
     # The query heads that share a KV head take the place of its rows, so no key is repeated.
     rows = query.unflatten(1, (key.shape[1], -1))
     if sinks is None and softcap is None:
-        attended = F.scaled_dot_product_attention(rows, keys, values, ~hidden, scale=scale)
+        with without_cudnn_attention():
+            attended = F.scaled_dot_product_attention(rows, keys, values, ~hidden, scale=scale)
     else:
         scores = (rows @ keys.mT).to(torch.promote_types(query.dtype, torch.float32)) * scale
         scores = scores if softcap is None else torch.tanh(scores / softcap) * softcap

@@ -73,8 +73,9 @@ def assert_falls_back(plain, split, reason, **options):
 @case()
 def tokens_and_logits_are_the_unsplit_models(folder):
     plain, split = load(folder)
-    for prompt in prompts()[:2]:
-        assert_replays_rightly(plain, split, prompt, tokens=6, fewest_replays=4)
+    for prompt, is_inference in zip(prompts(), (True, False)):
+        with torch.inference_mode(is_inference):
+            assert_replays_rightly(plain, split, prompt, tokens=6, fewest_replays=4)
 
 
 @case(on=("one",), seconds=180)
@@ -167,7 +168,7 @@ def a_fault_on_one_rank_costs_only_speed(folder):
 
     def waiting(steps):
         step(steps)
-        steps.tokens.tolist()
+        torch.get_device_module(mw.device()).current_stream().synchronize()
 
     def wrong(steps):
         step(steps)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from meshwright.backends.paged_attention import write_pages
 
-_FEWEST_KEYS_IN_A_PART = 128
+_FEWEST_KEYS_IN_A_PART = 64
 _MOST_PARTS = 32
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from meshwright.backends.base import Context, Pass
+from meshwright.backends.cuda.cudnn import without_cudnn_attention
 from meshwright.backends.rewriting import delegated, each_replaced
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Items, Op, Value
@@ -80,15 +81,8 @@ def _ungrouped(op: Op) -> list[Op]:
 
 
 def _without_cudnn(attend: Callable[..., Any], tensors: Sequence[torch.Tensor], _: object) -> Any:
-    """cuDNN, which torch prefers on Hopper, plans again for each length that it has not seen."""
-    flags: Any = torch.backends.cuda
-    if not (flags.cudnn_sdp_enabled() and flags.flash_sdp_enabled() and flags.mem_efficient_sdp_enabled()):
-        return attend(*tensors)  # the user has chosen
-    flags.enable_cudnn_sdp(False)
-    try:
+    with without_cudnn_attention():
         return attend(*tensors)
-    finally:
-        flags.enable_cudnn_sdp(True)
 
 
 SUIT_SDPA = Pass(_suit_kernels)
