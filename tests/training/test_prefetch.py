@@ -186,6 +186,20 @@ def test_a_step_between_the_passes_is_still_refused():
         on_ranks(2, blocks(), (x,), work, train=True, strategy="fsdp")
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluating_between_steps(mode):
+    plain, x = blocks(), torch.randn(4, 24)
+
+    def work(model):
+        model(x).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        with mode():
+            return model(x)
+
+    found = on_ranks(2, plain, (x,), work, train=True, strategy="fsdp")
+    assert_close(found, [work(plain)] * 2)
+
+
 def test_groups_that_cannot_overlap_run_the_plain_program(monkeypatch):
     monkeypatch.setattr(threads._ThreadGroup, "overlaps", False)
     x = torch.randn(6, 24)

@@ -33,7 +33,8 @@ class Unchanged:
     """Autograd does not notice writes to a tensor that a hook saved."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self._version = tensor.detach(), None if tensor.is_inference() else tensor._version
+        self.tensor = tensor.detach()  # in a program without autograd, this has a counter of its own
+        self._version = None if self.tensor.is_inference() else self.tensor._version
 
     def __call__(self) -> Tensor:
         if self._version is not None and self.tensor._version != self._version:
