@@ -21,7 +21,8 @@ def saved(folder, model_type="llama", **changes):
 
 
 def plain(path, dtype=torch.float32, **options):
-    """The unsplit model, on this rank's device."""
+    """The unsplit model, on this rank's device. torch_npu lacks what transformers' own experts would take."""
+    options.setdefault("experts_implementation", "eager")
     return AutoModelForCausalLM.from_pretrained(path, dtype=dtype, **options).to(mw.device())
 
 

@@ -119,6 +119,8 @@ def _attention(
         raise CaptureError("its attention mask is neither causal nor a sliding window")
     if dropout or extras:
         raise CaptureError(f"its attention takes {extras[0] if extras else 'dropout'}")
+    dtype = layer.key_pages.dtype  # under autocast, its dtype
+    query, key, value = (each if each.dtype == dtype else each.to(dtype) for each in (query, key, value))
     positions, starts, page = cache.positions, cache.starts, cache.page_size
     if windows := [each for each in (attention_mask.window, layer.window) if each]:
         starts = torch.maximum(starts, positions - (min(windows) - 1))

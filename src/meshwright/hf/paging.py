@@ -54,9 +54,13 @@ def keep_split_by_heads_only(cache: Any, engine: Engine) -> None:
 class Pages:
     """The pages of a batch whose rows are equally long, each row with pages of its own."""
 
-    def __init__(self, source: Any, starts: Tensor, length: int, capacity: int) -> None:
+    def __init__(self, source: Any, starts: Tensor, length: int, capacity: int, dtype: torch.dtype) -> None:
         """Copies `source`, which has seen `length` tokens. Rows are padded up to `starts`."""
         self._source, self._rows, self._device = source, len(starts), starts.device
+        self._dtype, self._source_dtypes = (
+            dtype,
+            [(each.keys.dtype, each.values.dtype) for each in source.layers],
+        )
         layouts = _layouts_of(source)
         self._layouts = [[layouts.get(id(each)) for each in (one.keys, one.values)] for one in source.layers]
         self._resize(capacity)
@@ -82,8 +86,8 @@ class Pages:
     def refill_source(self, length: int) -> None:
         """With the first `length` tokens. That is the end of the pages."""
         layouts: dict[int, Layout | None] = {}
-        for layer, own in zip(self._source.layers, self._layouts):
-            layer.keys, layer.values = self._read(self.cache.layers.pop(0), length)
+        for layer, own, dtypes in zip(self._source.layers, self._layouts, self._source_dtypes):
+            layer.keys, layer.values = map(Tensor.to, self._read(self.cache.layers.pop(0), length), dtypes)
             layouts |= zip(map(id, (layer.keys, layer.values)), own)
             if layer.is_sliding:
                 layer.cumulative_length = length
@@ -103,6 +107,7 @@ class Pages:
                 for size in (self._rows, self._columns)
             )
             self._tables[count] = rows[:, None] * count + columns % count
+        keys, values = keys.to(self._dtype), values.to(self._dtype)
         pages = [
             each.new_zeros(self._rows * count, PAGE_SIZE, each.shape[1], each.shape[3])
             for each in (keys, values)

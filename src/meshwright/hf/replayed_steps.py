@@ -16,7 +16,7 @@ from meshwright.errors import CaptureError, ShardingError
 from meshwright.hf import paging
 from meshwright.hf.paged_cache import attending_to_pages
 from meshwright.runtime.module import engine_of
-from meshwright.runtime.replay import NotReplayable, Replays, obstacle_in
+from meshwright.runtime.replay import NotReplayable, Replays, has_side_effects, obstacle_in
 
 STEP_TENSORS = ("input_ids", "position_ids")
 _LEAST_ROOM = 1024
@@ -37,7 +37,7 @@ class ReplayedSteps:
         name = next(name for name, each in inputs.items() if isinstance(each, Cache))
         source = inputs[name]
         device, self.length = self._engine.world.device, int(source.get_seq_length())
-        self._dtype, self._end = source.layers[0].keys.dtype, self.length + most_steps
+        self._dtype, self._end = _attention_dtype(source.layers[0].keys), self.length + most_steps
         self._graph = Replay()
         self._starts = _padding(inputs.get("attention_mask"), len(like_logits), self.length + 1)
         if self._starts.any() and inputs.get("position_ids") is None:
@@ -46,7 +46,8 @@ class ReplayedSteps:
         with replays.attempting("preparing its cache"):
             self._graphs = replays.graphs
             try_on_device(self._dtype, device)
-            self._pages = paging.Pages(source, self._starts.to(device), self.length, self._capacity())
+            starts = self._starts.to(device)
+            self._pages = paging.Pages(source, starts, self.length, self._capacity(), self._dtype)
         self._kwargs: dict[str, Any] = {
             **inputs,
             name: self._pages.cache,
@@ -127,6 +128,7 @@ class ReplayedSteps:
         names = {value.name for value, tensor in zip(graph.inputs, call.tensors) if id(tensor) in known}
         if obstacle := obstacle_in(graph, names):
             raise NotReplayable(obstacle)
+        self.has_side_effects = has_side_effects(graph)
         self._graphs.warm_up(self._forward)
 
     def _takes_same_branches(self) -> bool:
@@ -154,6 +156,12 @@ class ReplayedSteps:
     def _step(self) -> None:
         self._forward()
         self._move_on()
+
+
+def _attention_dtype(keys: Tensor) -> torch.dtype:
+    """Autocast would round the keys and values in each step, so the pages hold them rounded."""
+    is_cast = torch.is_autocast_enabled(keys.device.type) and keys.dtype != torch.float64
+    return torch.get_autocast_dtype(keys.device.type) if is_cast else keys.dtype
 
 
 def _padding(mask: Any, rows: int, length: int) -> Tensor:

@@ -7,7 +7,7 @@ transformers' order and with its arguments, and no random number is drawn for a 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,11 +15,13 @@ from torch import Tensor
 from transformers import Cache
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from meshwright.errors import MeshwrightError
 from meshwright.hf import stopping
 from meshwright.hf.compat import CACHE, STREAMS_FIRST
 from meshwright.hf.steps import Steps
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.replay import Replays
+from meshwright.runtime.watch import named_weights
 
 
 def obstacle_in(model: Any, arguments: Mapping[str, Any]) -> str:
@@ -27,7 +29,6 @@ def obstacle_in(model: Any, arguments: Mapping[str, Any]) -> str:
     config = arguments["generation_config"]
     hooks = torch.nn.modules.module
     callbacks = (*arguments["logits_processor"], *arguments["stopping_criteria"], arguments.get("streamer"))
-    is_ours = all(each is None or type(each).__module__.startswith("transformers.") for each in callbacks)
     if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model):
         return "the model has hooks that must see each step"
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
@@ -36,7 +37,7 @@ def obstacle_in(model: Any, arguments: Mapping[str, Any]) -> str:
         return "it returns attentions or hidden states"
     if arguments.get("synced_gpus") or config.is_assistant:
         return "it keeps step with another model's generation"
-    if _has_users_cache(arguments) and not is_ours:
+    if _has_users_cache(arguments) and _has_users_own(callbacks):
         return (
             "a streamer, a stopping criterion or a logits processor may look into the cache that was passed"
         )
@@ -70,6 +71,9 @@ class Sampling:
         most_steps = (stopping_criteria.max_length or 1 << 40) - input_ids.shape[1] - 1
         shows_cache = bool(config.return_dict_in_generate) or _has_users_cache(kwargs)
         self._steps = Steps(model, replays, kwargs, most_steps, shows_cache)
+        is_watched = _has_users_own((*logits_processor, *stopping_criteria, streamer))
+        self._weights = [each for each in named_weights(model).values() if is_watched]
+        self._stamps = self._stamp_weights()
 
     def run(self) -> Any:
         steps = self._steps
@@ -93,11 +97,12 @@ class Sampling:
         tokens, steps = self._choose(), self._steps
         arrival = self._transfers.to_host(tokens)
         is_ahead = steps.may_run_ahead(self._sequences.shape[1] + 1)
+        rows = functools.cache(lambda: torch.cat([self._device_sequences(), tokens[:, None]], 1))
+        on_device = rows() if self._processors else None  # with whatever a processor has written there
         if is_ahead:
-            rows = functools.cache(lambda: torch.cat([self._device_sequences(), tokens[:, None]], 1))
             steps.advance(tokens, rows)
         chosen = arrival()
-        self._sequences, self._on_device = torch.cat([self._sequences, chosen[:, None]], 1), None
+        self._sequences, self._on_device = torch.cat([self._sequences, chosen[:, None]], 1), on_device
         if self._streamer is not None and STREAMS_FIRST:
             self._streamer.put(chosen)
         done = stopping.evaluate(self._criteria, self._sequences, self._device_sequences, self._scores)
@@ -106,6 +111,12 @@ class Sampling:
             self._streamer.put(chosen)
         if self._finished.all():
             return True
+        if self._stamp_weights() != self._stamps:
+            raise MeshwrightError(
+                "A streamer, a stopping criterion or a logits processor has changed the model's weights, but "
+                "on an accelerator the next step is under way by then. Change them between two calls of "
+                "generate()."
+            )
         if not is_ahead:
             steps.advance(tokens, self._device_sequences)
         return False
@@ -124,10 +135,20 @@ class Sampling:
             return torch.where(finished, self._config._pad_token_tensor, tokens)
         return tokens
 
+    def _stamp_weights(self) -> list[tuple[int, int]]:
+        return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in self._weights]
+
     def _device_sequences(self) -> Tensor:
         if self._on_device is None:
             self._on_device = self._transfers.to_device(self._sequences, self._world.device)
         return self._on_device
+
+
+def _has_users_own(callbacks: Iterable[Any]) -> bool:
+    return any(
+        each is not None and not type(each).__module__.startswith(("transformers.", "meshwright."))
+        for each in callbacks
+    )
 
 
 def _has_users_cache(arguments: Mapping[str, Any]) -> bool:

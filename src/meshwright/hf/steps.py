@@ -59,7 +59,9 @@ class Steps:
         latest = self._engine.latest
         if not 0 < self._taken < self._most_steps or (self._context and length > self._context):
             return False
-        return bool(self._replayed or not (self._shows_cache or not latest or has_side_effects(latest.graph)))
+        if self._replayed:
+            return not self._replayed.has_side_effects
+        return not (self._shows_cache or not latest or has_side_effects(latest.graph))
 
     def advance(self, tokens: Tensor, sequences: Callable[[], Tensor]) -> None:
         """The step for `tokens`. `sequences` gives the whole rows that end with them."""

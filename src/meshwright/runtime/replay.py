@@ -67,11 +67,12 @@ class Replays:
 
     def require_close(self, found: Tensor, expected: Tensor, dtype: torch.dtype, what: str) -> None:
         """In each row, to half the digits of `dtype`: other kernels round otherwise in every layer."""
+        rounding = max(torch.finfo(each).eps for each in (dtype, found.dtype))
         found, expected = found.cpu().double(), expected.cpu().double()
         is_finite = expected.isfinite()
         same_elsewhere = torch.equal(found[~is_finite].nan_to_num(), expected[~is_finite].nan_to_num())
         errors, sizes = (each.where(is_finite, 0).norm(dim=-1) for each in (found - expected, expected))
-        is_close = same_elsewhere and bool((errors <= sizes * torch.finfo(dtype).eps ** 0.5).all())
+        is_close = same_elsewhere and bool((errors <= sizes * rounding**0.5).all())
         self.require("" if is_close else f"{what} gave another result on rank {self._world.rank}")
 
     def require_no_waits(self, work: Callable[[], object]) -> None:
@@ -81,15 +82,29 @@ class Replays:
 
 def has_side_effects(graph: Graph) -> bool:
     """Whether it changes more than its arguments, so that a step too many would show."""
-    weights = {value.name for value in (*graph.parameters, *graph.buffers)}
-    return bool(weights & graph.written) or any(op.is_random for op in graph.ops)
+    return bool(_written_weights(graph)) or any(op.is_random for op in graph.ops)
+
+
+def _written_weights(graph: Graph) -> set[str]:
+    return {value.name for value in graph.weights} & graph.written
+
+
+def _can_repeat(graph: Graph) -> bool:
+    """Whether two runs do what one does. A buffer may be written, as LongRoPE's is, if that comes first."""
+    unread = _written_weights(graph)
+    for op in graph.ops:
+        names = [value.name for value in op.inputs]
+        if op.is_random or unread.intersection(names[op.kind == "aten.copy_" :]):
+            return False
+        unread.difference_update(names)
+    return True
 
 
 def obstacle_in(graph: Graph, known_to_host: set[str]) -> str:
     """Why the device could not run `graph` alone, if the host knows only the values of these inputs."""
     if sized := next((op for op in graph.ops if op.gives_size), None):
         return f"a size depends on a tensor's values at {sized.line}"
-    if has_side_effects(graph):
-        return "the model draws random numbers or changes its buffers"
+    if not _can_repeat(graph):
+        return "the model draws random numbers or keeps state in its buffers"
     unknown = {value.name for value in graph.inputs} - known_to_host
     return "the model branches on the values of its tokens" if unknown & graph.branched_on else ""

@@ -8,7 +8,6 @@ from tests.accelerator.models import logits_along, plain, prompt, require_bfloat
 
 SIZES = ((1, 5), (1, 19), (3, 11), (1, 1))
 GREEDY = {"max_new_tokens": 5, "do_sample": False}
-ONE_BY_ONE = "one by one and not as a graph"
 
 
 def same_tokens(path, sizes, **options):
@@ -50,7 +49,7 @@ def a_rank_without_heads(folder):
     return same_tokens(saved(folder, num_key_value_heads=1, tie_word_embeddings=True), SIZES[:1])
 
 
-@case(on=("one",), warns=ONE_BY_ONE)
+@case(on=("one",))
 def other_architectures(folder):
     """Biases and learned positions; sliding windows and capped logits; experts."""
     models = ("gpt2", "gemma2", "mixtral")

@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from unittest import mock
 
+import pytest
 import torch
 from torch.testing import assert_close
 from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
@@ -84,6 +85,47 @@ def windows_soft_caps_sinks_and_learnt_positions(folder):
     with mock.patch.object(paging, "PAGE_SIZE", 4), mock.patch.object(replayed_steps, "_LEAST_ROOM", 1):
         for model_type in ("gemma2", "gpt_oss", "gpt2", "phi3"):
             assert_replays_rightly(*load(folder, model_type), prompts()[1], tokens=13, fewest_replays=9)
+
+
+@case(on=("one",))
+def longrope_changes_its_frequencies_in_mid_sequence(folder):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 6.4, "rope_theta": 1e4}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 8, **factors}
+    path = folder / "longrope"
+    tiny.save_tiny(path, "llama", num_hidden_layers=1, max_position_embeddings=64, rope_parameters=rope)
+    split = mw.from_pretrained(str(path), dtype="float32", progress=False)
+    assert_replays_rightly(models.plain(path), split, prompts()[0], tokens=8, fewest_replays=4)
+
+
+@case(on=("one", "each"))
+def under_autocast(folder):
+    """The rotary embedding leaves keys in float32, while the values are in bfloat16."""
+    models.require_bfloat16()
+    (plain, split), prompt = load(folder), prompts()[1]
+    with torch.autocast(mw.device().type, torch.bfloat16):
+        with watching() as (replays, reasons):
+            found = split.generate(**prompt, max_new_tokens=5, **LOGITS)
+        narrow = models.logits_along(plain, prompt, found.sequences)
+    exact = models.logits_along(plain, prompt, found.sequences)
+    assert replays and not reasons, reasons
+    assert (torch.stack(found.logits, 1) - exact).norm() <= 2 * (narrow - exact).norm()
+
+
+@case(on=("one",))
+def callbacks_that_write(folder):
+    def overwriting(ids, scores):
+        ids[:, 0] += 1
+        return scores + torch.nn.functional.one_hot(ids[:, 0], scores.shape[1]) * 2
+
+    def changing(ids, scores):
+        split.lm_head.weight.detach().neg_()
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+    plain, split = load(folder, num_hidden_layers=1)
+    options = {"max_new_tokens": 5, "logits_processor": LogitsProcessorList([overwriting]), **LOGITS}
+    assert_close(*(each.generate(**prompts()[0], **options).sequences for each in (split, plain)))
+    with pytest.raises(mw.MeshwrightError, match="between two calls"):
+        split.generate(**prompts()[0], max_new_tokens=5, stopping_criteria=StoppingCriteriaList([changing]))
 
 
 class Witness:

@@ -134,7 +134,7 @@ def masks_choose_the_attention(folder):
 @case(on=ON, warns="npu_grouped_matmul")
 def experts(folder):
     path = saved(folder, "mixtral", intermediate_size=32, sliding_window=None)
-    reference, ids = plain(path, experts_implementation="eager"), prompt(1, 8)["input_ids"]
+    reference, ids = plain(path), prompt(1, 8)["input_ids"]
     same_step(trainable(path), reference, "model.layers.0.mlp.experts.down_proj", input_ids=ids, labels=ids)
     split = mw.from_pretrained(path, dtype="float32", progress=False)
     with torch.no_grad():

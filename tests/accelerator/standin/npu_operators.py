@@ -114,7 +114,10 @@ def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=N
     ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
     spans = [slice(*each) for each in zip([0, *ends], ends)]
     if group_type == 0:
-        return [torch.cat([x[0][span] @ matrix for span, matrix in zip(spans, weight[0], strict=True)])]
+        result = x[0].new_full((len(x[0]), weight[0].shape[2]), torch.nan)
+        for span, matrix in zip(spans, weight[0], strict=True):
+            result[span] = x[0][span] @ matrix
+        return [result]
     _require(x[0].T.is_contiguous(), "GroupedMatmulV4", "x must be transposed when k is grouped")
     return [torch.stack([x[0][:, span] @ weight[0][span] for span in spans])]
 
