@@ -76,6 +76,24 @@ def a_training_step_never_waits(folder):
             assert_close((loss, norm), (expected.detach(), expected_norm), atol=1e-4, rtol=1e-4)
 
 
+class Masking(torch.nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x)
+        hidden[hidden < -0.2] = 3
+        hidden[x[:, 0] > 0] = -1
+        return hidden
+
+
+@case(on=("one", "each"))
+def a_number_is_written_under_a_mask_without_a_wait(folder):
+    plain, x = Masking(6, 10).to(mw.device()), torch.randn(5, 6).to(mw.device())
+    split = mw.parallelize(plain, (x,), strategy="tensor")
+    split(x)
+    with without_waits():
+        found = split(x)
+    assert_close(found, plain(x))
+
+
 @case(on=("each",))
 def other_inputs_on_the_device_are_refused_in_the_same_call(folder):
     net = torch.nn.Sequential(torch.nn.Linear(6, 10), torch.nn.Tanh(), torch.nn.Linear(10, 4))

@@ -7,6 +7,7 @@ from meshwright.backends.cuda.fusing import FEWER_LAUNCHES
 from meshwright.backends.cuda.paged_attention import with_paged_kernels
 from meshwright.backends.cuda.sdpa import SUIT_SDPA
 from meshwright.backends.cuda.support import can_run_triton
+from meshwright.backends.masked_writes import MASKED_WRITES
 from meshwright.backends.transfers import PINNED
 
 _PAGED_ATTENTION = Pass(
@@ -18,7 +19,7 @@ _PAGED_ATTENTION = Pass(
 )
 
 BACKEND = Backend(
-    (*FEWER_LAUNCHES, FUSE_CHAINS, GROW_CACHE, _PAGED_ATTENTION, EXPERTS, SUIT_SDPA),
+    (*FEWER_LAUNCHES, FUSE_CHAINS, GROW_CACHE, _PAGED_ATTENTION, EXPERTS, SUIT_SDPA, MASKED_WRITES),
     transfers=PINNED,
     graph_class="CUDAGraph",
 )
