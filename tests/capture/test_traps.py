@@ -293,3 +293,14 @@ def test_a_hook_that_collects_activations_is_refused():
     with pytest.raises(mw.MeshwrightError, match="forward changes `seen`"):
         mw.plan(model, inputs((2,)), mesh=mw.Mesh(tp=2))
     assert seen == []
+
+
+@pytest.mark.parametrize("hardware", [None, "h100"])
+def test_layer_drop_is_refused_unless_it_is_switched_off(hardware):
+    def planned(chance):
+        net = Net(lambda self, hidden: hidden if torch.rand([]) < chance else hidden.tanh())
+        return mw.plan(net, (torch.ones(2, 4),), mesh=mw.Mesh(tp=2), hardware=hardware)
+
+    assert any("tanh" in op.name for op in planned(0.0).ops)
+    with pytest.raises(mw.MeshwrightError, match="needs a tensor's values"):
+        planned(0.1)

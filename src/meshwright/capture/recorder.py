@@ -171,7 +171,8 @@ class Recorder(TorchDispatchMode):
             return args[0]
         if operator is aten.is_nonzero.default or (operator in _ITEMS and args[0].dtype == torch.bool):
             with _disable_current_modes():
-                truth = self.decide(self.tensor(args[0]))
+                condition = self.tensor(args[0])
+                truth = False if self._has_no_chance(condition) else self.decide(condition)
             if truth is not None:
                 return truth
         if operator is aten.lift_fresh.default:
@@ -229,6 +230,20 @@ class Recorder(TorchDispatchMode):
         if self.train and not torch.is_grad_enabled():
             self.cut_gradients(as_list(result))
         return result
+
+    def _has_no_chance(self, condition: Tensor) -> bool:
+        """Whether it is `torch.rand(...) < 0`, as LayerDrop asks even when it is switched off."""
+        last = self.calls[-1] if self.calls else None
+        if not (last and last.operator is aten.lt.Scalar and last.outputs == [condition]):
+            return False
+        drawn, chance = last.args["self"].root, last.args["other"]
+        if not isinstance(chance, int | float) or chance > 0:
+            return False
+        # Its values come from the latest call that made it or wrote to it.
+        for call in reversed(self.calls):
+            if any(each is drawn for each in call.outputs) or any(each.root is drawn for each in call.writes):
+                return "aten.rand.default" in (str(call.operator), call.args.get("target"))
+        return False
 
     def _write_unseen(self, operator: Any, named: dict[str, Any], targets: list[torch.Tensor]) -> Any:
         """A write under `no_grad` changes the values, and leaves the way of their gradient as it was."""
