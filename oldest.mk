@@ -2,7 +2,7 @@
 
 .PHONY: test-oldest
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/python -m pytest -q -n 2 --dist worksteal --ignore tests/launch/test_ray.py
+	.venv-oldest/bin/python -m pytest -q -n 2 --dist worksteal
 
 .venv-oldest/.installed: tests/oldest/requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv-oldest

@@ -70,8 +70,8 @@ def start_time_limits_when(monkeypatch, condition):
 
 
 def by_rank(stdout: str) -> list:
-    """What each rank printed as one line of JSON."""
-    lines = re.findall(r"(?m)^\[rank (\d+) \S+\] ([\[{].*)$", stdout)
+    """What each rank printed as one line of JSON. In torch 2.10, Gloo prints a line of its own."""
+    lines = re.findall(r"(?m)^\[rank (\d+) \S+\] (?!\[Gloo\])([\[{].*)$", stdout)
     return [json.loads(text) for _, text in sorted(lines, key=lambda line: int(line[0]))]
 
 

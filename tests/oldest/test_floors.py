@@ -20,7 +20,7 @@ def versions(lines, operator):
 
 def test_the_oldest_environment_pins_every_floor():
     project = tomllib.loads((HERE.parents[1] / "pyproject.toml").read_text())["project"]
-    extras = [each for name, own in project["optional-dependencies"].items() if name != "ray" for each in own]
+    extras = [each for own in project["optional-dependencies"].values() for each in own]
     floors = versions([*project["dependencies"], *extras], ">=")
     lines = (HERE / "requirements.txt").read_text().splitlines()
     pins = versions([line for line in lines if line and not line.startswith("#")], "==")

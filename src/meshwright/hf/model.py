@@ -17,7 +17,7 @@ from meshwright.distributed.world import WAIT_SECONDS
 from meshwright.errors import MeshwrightError
 from meshwright.hf import choosing, sampling
 from meshwright.hf.adapter import Adapter
-from meshwright.hf.compat import CACHE_ARGUMENTS, cache_argument
+from meshwright.hf.compat import CACHE_ARGUMENTS, GenerationBackports, cache_argument
 from meshwright.hf.context import check_length
 from meshwright.hf.stopping import AgreedCriteria
 from meshwright.runtime.engine import Engine
@@ -47,7 +47,7 @@ _UNSUPPORTED = {
 }
 
 
-class SplitPretrainedModel(SavesPretrained):
+class SplitPretrainedModel(GenerationBackports, SavesPretrained):
     config: Any
     generation_config: Any
     _meshwright_adapter: Adapter | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -178,4 +179,11 @@ def _padding(mask: Any, rows: int, length: int) -> Tensor:
 
 def _as_reason(error: Exception) -> str:
     text = str(error).partition("\n")[0].rstrip(".")
-    return text if text.startswith("its ") else f"it cannot use a paged cache ({text})"
+    if text.startswith("its "):
+        return text
+    place = re.match(r".*?([\w.]+\.py:\d+)", text)
+    return (
+        f"its code at {place[1]} cannot use a paged cache"
+        if place
+        else f"it cannot use a paged cache ({text})"
+    )
