@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves
 
 from meshwright.capture.frames import is_users
+from meshwright.capture.patching import replaced
 from meshwright.capture.recorder import Recorder
 from meshwright.capture.snapshot import Snapshot
 from meshwright.errors import CaptureError, MeshwrightError
@@ -73,18 +74,15 @@ def watching_unrecorded_work(recorder: Recorder) -> Iterator[None]:
         numpy_state: Any = np.random.get_state()
         return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
 
-    before, fake_class = random_states(), fake_tensor.FakeTensor
+    before = random_states()
     members: dict[str, Any] = {"data": property(torch.Tensor.detach, assign)}
     if recorder.train:
         members |= {"requires_grad": property(requires_grad, cast(Any, torch.Tensor.requires_grad_))}
         members |= {"register_hook": hook, "retain_grad": hook}
-    for name, member in members.items():
-        setattr(fake_class, name, member)
-    try:
+    with contextlib.ExitStack() as stack:
+        for name, member in members.items():
+            stack.enter_context(replaced(fake_tensor.FakeTensor, name, member))
         yield
-    finally:
-        for name in members:
-            delattr(fake_class, name)
     if random_states() != before:
         raise CaptureError(
             "forward draws from Python's or NumPy's random numbers, and a graph would repeat one draw for "

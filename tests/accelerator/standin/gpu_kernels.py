@@ -124,19 +124,13 @@ def _backward(kernel, tensors, bias, dropout, is_causal, scale, seed, for_bias=F
     return launch(f"attention_backward:{kernel}", _attend_backward, args)
 
 
+def _like_flash(query, key, output, sums, seed):
+    lengths = query.shape[2], key.shape[2]
+    return output, sums, None, None, *lengths, seed, seed.new_empty(()), query.new_empty(0)
+
+
 def _flash(query, key, value, dropout=0.0, is_causal=False, debug=False, *, scale=None):
-    output, sums, seed = _forward("flash", query, key, value, None, dropout, is_causal, scale)
-    return (
-        output,
-        sums,
-        None,
-        None,
-        query.shape[2],
-        key.shape[2],
-        seed,
-        seed.new_empty(()),
-        query.new_empty(0),
-    )
+    return _like_flash(query, key, *_forward("flash", query, key, value, None, dropout, is_causal, scale))
 
 
 def _flash_backward(*args, scale=None):
@@ -155,18 +149,7 @@ def _efficient_backward(*args, scale=None):
 
 
 def _vendors(query, key, value, bias=None, dropout=0.0, is_causal=False, debug=False, *, scale=None):
-    output, sums, seed = _forward("fused", query, key, value, bias, dropout, is_causal, scale)
-    return (
-        output,
-        sums,
-        None,
-        None,
-        query.shape[2],
-        key.shape[2],
-        seed,
-        seed.new_empty(()),
-        query.new_empty(0),
-    )
+    return _like_flash(query, key, *_forward("fused", query, key, value, bias, dropout, is_causal, scale))
 
 
 def _vendors_backward(*args, scale=None):
