@@ -101,6 +101,11 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
         return frozenset(names)
 
     @functools.cached_property
+    def has_side_effects(self) -> bool:
+        """Whether it changes more than its arguments, so that a run too many would show."""
+        return any(each.name in self.written for each in self.weights) or any(op.is_random for op in self.ops)
+
+    @functools.cached_property
     def branched_on(self) -> frozenset[str]:
         """The tensors whose values decide whether the graph serves a call."""
         used = (value for branch in self.branches for op in branch.ops for value in op.inputs)

@@ -10,6 +10,7 @@ import torch
 from transformers.generation import logits_process as known
 
 from meshwright.backends.cpu.shortlist import MOST_WANTED, Shortlist
+from meshwright.hf.callbacks import has_users_own
 from meshwright.runtime.module import engine_of
 
 _BANNING_THE_END = (known.MinLengthLogitsProcessor, known.MinNewTokensLengthLogitsProcessor)
@@ -46,12 +47,8 @@ def _is_seen(model: Any, cache: object, arguments: Mapping[str, Any]) -> bool:
     """Whether the user's code may get the logits of a call with this cache."""
     config = arguments["generation_config"]
     has_hooks = model._forward_hooks or torch.nn.modules.module._global_forward_hooks
-    callbacks = (
-        each for each in (*arguments["stopping_criteria"], arguments.get("streamer")) if each is not None
-    )
-    shares_cache = getattr(cache, "_is_user_defined", False) and not all(
-        type(each).__module__.startswith("transformers.") for each in callbacks
-    )
+    callbacks = (*arguments["stopping_criteria"], arguments.get("streamer"))
+    shares_cache = getattr(cache, "_is_user_defined", False) and has_users_own(callbacks)
     is_returned = config.output_scores or config.output_logits
     return bool(has_hooks or shares_cache or is_returned or "forward" in vars(model))
 

@@ -47,6 +47,10 @@ class GenerationBackports:
                 kwargs[name]._is_user_defined = True
         return super()._prepare_cache_for_generation(config, kwargs, *args, **options)  # type: ignore[misc]
 
+    def _optimize_model_for_decode(self) -> Any:
+        """Older transformers change the experts' kernel here. The backend has chosen it already."""
+        return contextlib.nullcontext()
+
     def _prefill(self: Any, input_ids: Any, config: Any, kwargs: Any, *args: Any, **options: Any) -> Any:
         """Drops a mask of ones, for which every later step would copy the cache once for each query head."""
         mask = kwargs.get("attention_mask")

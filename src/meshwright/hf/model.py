@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
@@ -107,10 +106,6 @@ class SplitPretrainedModel(GenerationBackports, SavesPretrained):
             replays.say_once("beam search reorders the cache in each step")
         return super()._beam_search(*args, **kwargs)  # type: ignore[misc]
 
-    def _optimize_model_for_decode(self) -> Any:
-        """Older transformers change the experts' kernel here. The backend has chosen it already."""
-        return contextlib.nullcontext()
-
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
         criteria = super()._get_stopping_criteria(*args, **kwargs)  # type: ignore[misc]
         return AgreedCriteria(criteria, engine_of(self).world)
@@ -144,11 +139,15 @@ def with_cache(
         kwargs["use_cache"] = False
     config = model.config.get_text_config(decoder=True)
     wanted = getattr(config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
-    name = cache_argument(engine.planner.forward)
     can_cache = (
         model.can_generate() and not config.is_encoder_decoder and model._supports_default_dynamic_cache()
     )
-    if wanted and name and can_cache and _cache_in(kwargs) is None:
+    if (
+        wanted
+        and can_cache
+        and _cache_in(kwargs) is None
+        and (name := cache_argument(engine.planner.forward))
+    ):
         kwargs[name] = DynamicCache(config=config)
     return (), kwargs
 

@@ -12,12 +12,13 @@ from transformers import Cache
 
 from meshwright.backends.graphs import Replay
 from meshwright.backends.paged_checks import try_on_device
+from meshwright.capture.autocast import autocast_dtype
 from meshwright.capture.branches import takes_same_branches
 from meshwright.errors import CaptureError, ShardingError
 from meshwright.hf import paging
 from meshwright.hf.paged_cache import attending_to_pages
 from meshwright.runtime.module import engine_of
-from meshwright.runtime.replay import NotReplayable, Replays, has_side_effects, obstacle_in
+from meshwright.runtime.replay import NotReplayable, Replays, obstacle_in
 
 STEP_TENSORS = ("input_ids", "position_ids")
 _LEAST_ROOM = 1024
@@ -67,6 +68,10 @@ class ReplayedSteps:
         self._offsets = {id(each): each.cpu() - self.length for each in self._counters}
         self.tokens: Tensor = self._kwargs["input_ids"].view(-1)
         self.logits = like_logits.new_empty(like_logits.shape, dtype=torch.float32)
+
+    @property
+    def has_side_effects(self) -> bool:
+        return self._variant.graph.has_side_effects
 
     def forget_positions(self) -> None:
         """For a caller that sets `position_ids` itself, so that the host cannot count along."""
@@ -129,7 +134,6 @@ class ReplayedSteps:
         names = {value.name for value, tensor in zip(graph.inputs, call.tensors) if id(tensor) in known}
         if obstacle := obstacle_in(graph, names):
             raise NotReplayable(obstacle)
-        self.has_side_effects = has_side_effects(graph)
         self._graphs.warm_up(self._forward)
 
     def _takes_same_branches(self) -> bool:
@@ -161,8 +165,7 @@ class ReplayedSteps:
 
 def _attention_dtype(keys: Tensor) -> torch.dtype:
     """Autocast would round the keys and values in each step, so the pages hold them rounded."""
-    is_cast = torch.is_autocast_enabled(keys.device.type) and keys.dtype != torch.float64
-    return torch.get_autocast_dtype(keys.device.type) if is_cast else keys.dtype
+    return keys.dtype if keys.dtype == torch.float64 else autocast_dtype(keys.device.type) or keys.dtype
 
 
 def _padding(mask: Any, rows: int, length: int) -> Tensor:

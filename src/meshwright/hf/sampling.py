@@ -7,7 +7,7 @@ transformers' order and with its arguments, and no random number is drawn for a 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from meshwright.errors import MeshwrightError
 from meshwright.hf import stopping
+from meshwright.hf.callbacks import has_users_own
 from meshwright.hf.compat import CACHE, STREAMS_FIRST
 from meshwright.hf.steps import Steps
 from meshwright.runtime.module import engine_of
@@ -37,7 +38,7 @@ def obstacle_in(model: Any, arguments: Mapping[str, Any]) -> str:
         return "it returns attentions or hidden states"
     if arguments.get("synced_gpus") or config.is_assistant:
         return "it keeps step with another model's generation"
-    if _has_users_cache(arguments) and _has_users_own(callbacks):
+    if _has_users_cache(arguments) and has_users_own(callbacks):
         return (
             "a streamer, a stopping criterion or a logits processor may look into the cache that was passed"
         )
@@ -71,7 +72,7 @@ class Sampling:
         most_steps = (stopping_criteria.max_length or 1 << 40) - input_ids.shape[1] - 1
         shows_cache = bool(config.return_dict_in_generate) or _has_users_cache(kwargs)
         self._steps = Steps(model, replays, kwargs, most_steps, shows_cache)
-        is_watched = _has_users_own((*logits_processor, *stopping_criteria, streamer))
+        is_watched = has_users_own((*logits_processor, *stopping_criteria, streamer))
         self._weights = [each for each in named_weights(model).values() if is_watched]
         self._stamps = self._stamp_weights()
 
@@ -142,13 +143,6 @@ class Sampling:
         if self._on_device is None:
             self._on_device = self._transfers.to_device(self._sequences, self._world.device)
         return self._on_device
-
-
-def _has_users_own(callbacks: Iterable[Any]) -> bool:
-    return any(
-        each is not None and not type(each).__module__.startswith(("transformers.", "meshwright."))
-        for each in callbacks
-    )
 
 
 def _has_users_cache(arguments: Mapping[str, Any]) -> bool:

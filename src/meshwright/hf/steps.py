@@ -15,7 +15,7 @@ from meshwright.hf import paging
 from meshwright.hf.context import context_length
 from meshwright.hf.replayed_steps import STEP_TENSORS, ReplayedSteps
 from meshwright.runtime.module import engine_of
-from meshwright.runtime.replay import NotReplayable, Replays, has_side_effects
+from meshwright.runtime.replay import NotReplayable, Replays
 
 _FEWEST_STEPS = 3
 """Capturing a graph takes about as long as two steps."""
@@ -61,7 +61,7 @@ class Steps:
             return False
         if self._replayed:
             return not self._replayed.has_side_effects
-        return not (self._shows_cache or not latest or has_side_effects(latest.graph))
+        return not (self._shows_cache or not latest or latest.graph.has_side_effects)
 
     def advance(self, tokens: Tensor, sequences: Callable[[], Tensor]) -> None:
         """The step for `tokens`. `sequences` gives the whole rows that end with them."""

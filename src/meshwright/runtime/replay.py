@@ -80,18 +80,9 @@ class Replays:
         self.require("one of its operators reads from the device" if waits else "")
 
 
-def has_side_effects(graph: Graph) -> bool:
-    """Whether it changes more than its arguments, so that a step too many would show."""
-    return bool(_written_weights(graph)) or any(op.is_random for op in graph.ops)
-
-
-def _written_weights(graph: Graph) -> set[str]:
-    return {value.name for value in graph.weights} & graph.written
-
-
 def _can_repeat(graph: Graph) -> bool:
     """Whether two runs do what one does. A buffer may be written, as LongRoPE's is, if that comes first."""
-    unread = _written_weights(graph)
+    unread = {value.name for value in graph.weights} & graph.written
     for op in graph.ops:
         names = [value.name for value in op.inputs]
         if op.is_random or unread.intersection(names[op.kind == "aten.copy_" :]):
