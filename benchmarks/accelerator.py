@@ -28,7 +28,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import meshwright as mw
-from meshwright.backends.cuda.cudnn import without_cudnn_attention
+from meshwright.backends.cudnn import without_cudnn_attention
 
 IS_STANDIN = "STANDIN_GUISE" in os.environ
 SIZES = (

@@ -25,7 +25,7 @@ import psutil
 
 MARK = "KILLS_FOLDER"
 """In the environment of every process of the job, so that orphans are found too."""
-VICTIMS = ("rank 0", "rank 1", "the launcher", "the launcher and its keeper", "every process")
+VICTIMS = ("rank 0", "rank 1", "the launcher", "the launcher and its reaper", "every process")
 MOMENTS = {"in a save": 0.5, "in the loop": 0.3, "while starting": 0.2}
 START_SECONDS, END_SECONDS = 120, 20
 
@@ -115,8 +115,8 @@ class Job:
             return self.processes(victim.split()[1])
         if victim == "every process":
             return self.processes()
-        keeper = [self.processes("0")[0].parent()] if "keeper" in victim else []
-        return [psutil.Process(self.launcher.pid), *keeper]
+        reaper = [self.processes("0")[0].parent()] if "reaper" in victim else []
+        return [psutil.Process(self.launcher.pid), *reaper]
 
 
 def _wait(condition: Callable[[], object], seconds: float, fault: str) -> None:

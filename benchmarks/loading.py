@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from meshwright.runtime import staging
-from meshwright.runtime.safetensors_file import read_header
+from meshwright.weights import staging
+from meshwright.weights.safetensors_file import read_header
 
 
 def seconds(path: Path, buffers: int, cold: bool) -> float:

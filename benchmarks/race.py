@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.distributed import DistributedConfig
 
 import meshwright as mw
-from meshwright import products
+from meshwright.backends.cpu import onednn_linear
 
 OURS, ONE_PROCESS, THEIR_TP = "Meshwright", "one process, 2 threads", "transformers' tensor parallelism"
 THEIR_COMPILED = f"{THEIR_TP}, compiled"
@@ -110,7 +110,7 @@ def limits():
         return float(rate)
 
     bandwidth = max(best(lambda: large @ large[0], large.nbytes), best(large.sum, large.nbytes))
-    libraries = (torch.nn.functional.linear, products.linear)
+    libraries = (torch.nn.functional.linear, onednn_linear.linear)
     flops = max(
         best(lambda each=each: each(square, square).shape, 2 * len(square) ** 3) for each in libraries
     )

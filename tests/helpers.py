@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.runtime.parallelize import parallelize_in
 
 ROOT = Path(__file__).parents[1]

@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import meshwright as mw
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.runtime.parallelize import parallelize_in
 
 X = torch.randn(6, 8, generator=torch.Generator().manual_seed(1))

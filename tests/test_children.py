@@ -2,14 +2,14 @@
 
 import pytest
 
-from meshwright.children import Children, Command, side_by_side
+from meshwright.support.child_processes import ChildProcesses, Command, side_by_side
 from tests.launch.helpers import eventually, has_ended
 
 LEAVES_A_CHILD = "/bin/sleep 600 & echo $! > part; mv part child; echo $!"
 
 
 def test_what_a_command_leaves_running_ends_with_it(tmp_path):
-    ended = Children().run(Command(["/bin/sh", "-c", LEAVES_A_CHILD], folder=tmp_path), 120)
+    ended = ChildProcesses().run(Command(["/bin/sh", "-c", LEAVES_A_CHILD], folder=tmp_path), 120)
     assert ended.code == 0
     eventually(lambda: has_ended(int(ended.stdout)), "the command's child to end")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from meshwright.errors import MeshwrightError
-from meshwright.units import parse_bytes
+from meshwright.support.units import parse_bytes
 
 
 @pytest.mark.parametrize(

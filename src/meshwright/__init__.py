@@ -15,16 +15,18 @@ if TYPE_CHECKING:
     from meshwright.distributed.init import device, init, rank, world_size
     from meshwright.hf.pretrained import from_pretrained
     from meshwright.planning.plan import Plan, plan
-    from meshwright.runtime.checkpoints.loading import load
-    from meshwright.runtime.checkpoints.saving import save
     from meshwright.runtime.module import plan_of, program_of
     from meshwright.runtime.parallelize import parallelize
     from meshwright.runtime.shard_tensor import local, whole
-    from meshwright.runtime.shards import full_state_dict
-    from meshwright.runtime.training import clip_grad_norm_, data_shard, forward_backward
+    from meshwright.runtime.state_dict import full_state_dict
     from meshwright.sharding.dist_op import DistOp
     from meshwright.sharding.mesh import Mesh
     from meshwright.sharding.rules.custom import register_rule
+    from meshwright.training.checkpoints.loading import load
+    from meshwright.training.checkpoints.saving import save
+    from meshwright.training.clipping import clip_grad_norm_
+    from meshwright.training.data import data_shard
+    from meshwright.training.step import forward_backward
 
 __version__ = "0.1.0"
 
@@ -32,14 +34,14 @@ _HOMES = {
     "DistOp": "sharding.dist_op",
     "Mesh": "sharding.mesh",
     "Plan": "planning.plan",
-    "clip_grad_norm_": "runtime.training",
-    "data_shard": "runtime.training",
+    "clip_grad_norm_": "training.clipping",
+    "data_shard": "training.data",
     "device": "distributed.init",
-    "forward_backward": "runtime.training",
+    "forward_backward": "training.step",
     "from_pretrained": "hf.pretrained",
-    "full_state_dict": "runtime.shards",
+    "full_state_dict": "runtime.state_dict",
     "init": "distributed.init",
-    "load": "runtime.checkpoints.loading",
+    "load": "training.checkpoints.loading",
     "local": "runtime.shard_tensor",
     "parallelize": "runtime.parallelize",
     "plan": "planning.plan",
@@ -47,7 +49,7 @@ _HOMES = {
     "program_of": "runtime.module",
     "rank": "distributed.init",
     "register_rule": "sharding.rules.custom",
-    "save": "runtime.checkpoints.saving",
+    "save": "training.checkpoints.saving",
     "shard_op": "capture.annotations",
     "shard_tensor": "capture.annotations",
     "simulate": "checking.simulate",

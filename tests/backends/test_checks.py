@@ -5,8 +5,8 @@ import warnings
 import pytest
 import torch
 
-from meshwright.backends.checks import Kernel, KernelChecks
-from meshwright.checking.threads import run_ranks
+from meshwright.backends.kernel_checks import Kernel, KernelChecks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.lowering.codegen import generate
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Op, Value
@@ -58,7 +58,7 @@ def test_a_fault_on_one_rank_switches_the_kernel_off_on_all(kernel, reason):
             result = run(x, w)
             checks.agree(world)
             assert torch.equal(result, x * w) and torch.equal(torch.autograd.grad(result.sum(), x)[0], w)
-        assert not calls and not checks.has_news
+        assert not calls and not checks.has_unreported
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -71,7 +71,7 @@ def test_noise_shows_a_fault_that_the_first_values_hide():
     checks, (x, w) = KernelChecks(), inputs()
     run = program(checks, lambda x, w: [x.clone()], takes_any_values=True)
     run(x, torch.ones(3, 8))
-    assert torch.equal(run(x, w), x * w) and checks.has_news
+    assert torch.equal(run(x, w), x * w) and checks.has_unreported
 
 
 def test_a_later_refusal_falls_back_but_bad_inputs_are_not_blamed_on_the_kernel():
@@ -81,12 +81,12 @@ def test_a_later_refusal_falls_back_but_bad_inputs_are_not_blamed_on_the_kernel(
     with pytest.raises(RuntimeError, match="must match"):
         run(x[:2], w)
     assert not checks.failures
-    assert torch.equal(run(x[:2], w[:2]), x[:2] * w[:2]) and checks.has_news
+    assert torch.equal(run(x[:2], w[:2]), x[:2] * w[:2]) and checks.has_unreported
 
 
 @pytest.mark.parametrize("does_write", [True, False])
 def test_a_write_is_checked_and_happens_once(does_write):
     checks, (x, w) = KernelChecks(), inputs()
-    op, expected = PRODUCT.replace(target="aten.mul_.Tensor", pinned=True), x * w
+    op, expected = PRODUCT.replace(target="aten.mul_.Tensor", has_side_effects=True), x * w
     program(checks, lambda x, w: [x.mul_(w) if does_write else x * w], op, [X])(x, w)
-    assert torch.equal(x, expected) and checks.has_news != does_write
+    assert torch.equal(x, expected) and checks.has_unreported != does_write

@@ -1,5 +1,5 @@
 """Inductor is slow, so two small models go through it. The others check how programs are cut and shared,
-with each stretch's form run as it is."""
+with each subgraph's form run as it is."""
 
 import json
 import warnings
@@ -11,9 +11,9 @@ from torch import nn
 import meshwright as mw
 from meshwright.backends.inductor import compiler
 from meshwright.backends.inductor.none_grads import keeping_absence
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.lowering.codegen import generate
-from meshwright.runtime.module import engine_of
+from meshwright.runtime.engine import EngineConfig
 from meshwright.runtime.parallelize import parallelize_in
 from meshwright.sharding.sizes import Symbol
 from tests.hf import tiny
@@ -38,8 +38,7 @@ class Net(nn.Module):
 
 def on_two_ranks(model, args, plan, work, compiles=True):
     def run(world):
-        split = parallelize_in(world, model, args, {}, None, plan, {})
-        engine_of(split).compiles = compiles
+        split = parallelize_in(world, model, args, {}, None, plan, {}, config=EngineConfig(compile=compiles))
         return work(split)
 
     # The filters are the process's, so a rank that ended first would take them from the other.
@@ -284,8 +283,9 @@ def test_a_stretch_that_resists_runs_uncompiled_with_a_warning(fault, words, att
         return compiler.Compiled(compiler.Domain(values, ()), lambda size, x: [x.sin() + 1], False)
 
     def work(world):
-        split = parallelize_in(world, model, (torch.ones(2),), {}, None, plan, {})
-        engine_of(split).compiles = True
+        split = parallelize_in(
+            world, model, (torch.ones(2),), {}, None, plan, {}, config=EngineConfig(compile=True)
+        )
         return all(torch.equal(split(x), model(x)) for x in map(torch.randn, range(2, 14)))
 
     def model(x):

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import meshwright as mw
 from meshwright.hf.compat import CACHE
-from meshwright.lowering import growing
+from meshwright.lowering import kv_append
 from tests.helpers import on_ranks
 from tests.hf import tiny
 
@@ -68,7 +68,7 @@ def test_only_the_exact_chain_is_replaced(function, name, is_fused):
 
 
 def test_a_cache_grows_in_place_and_can_still_be_continued_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr(growing, "_FEWEST_BYTES", 1)
+    monkeypatch.setattr(kv_append, "_FEWEST_BYTES", 1)
     whole = tiny.save_tiny(tmp_path, "llama", num_hidden_layers=1)
 
     @torch.no_grad()

@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.testing import assert_close
 
 import meshwright as mw
-from meshwright.capture.attempts import capture
 from meshwright.capture.call import Arguments, State
+from meshwright.capture.model import capture
 from meshwright.capture.trace import Setting
 from meshwright.devices.profiles import load_profile
 from meshwright.errors import CaptureError, DeviceError

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.sharding.rules.custom import USERS_RULES
 from meshwright.sharding.rules.registry import RULES
 from tests import helpers  # noqa: F401

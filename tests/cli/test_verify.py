@@ -4,7 +4,7 @@ import textwrap
 import pytest
 import torch
 
-from meshwright.hf import example
+from meshwright.hf import example_inputs
 from meshwright.hf.repository import Repository
 from meshwright.sharding.rules.custom import USERS_RULES
 from meshwright.sharding.rules.registry import RULES
@@ -36,7 +36,7 @@ running_sum.register_fake(torch.empty_like)
 @pytest.mark.parametrize("architecture", [name for name in CONFIGS if name != "BertModel"])
 def test_the_example_has_the_checkpoints_weights_and_a_loss(architecture, tmp_path):
     saved = save_model(tmp_path, architecture)
-    built = example.to_verify(Repository(str(tmp_path), {}, False), 2, None, None, train=True)
+    built = example_inputs.to_verify(Repository(str(tmp_path), {}, False), 2, None, None, train=True)
     assert len(list(built.model.parameters())) == len(list(saved.parameters()))  # ties are kept
     loss = built.model(**built.kwargs).loss
     assert loss.requires_grad

@@ -37,15 +37,15 @@ def check_layouts(group, device, rounds=20):
             return tensor.transpose(0, -1).contiguous().to(device).transpose(0, -1)
         return tensor.contiguous().to(device, copy=True)
 
-    def deal_on(dim):
+    def partition_on(dim):
         shares = [2] * size if draw.random() < 0.5 else [draw.randrange(3) for _ in range(size - 1)] + [3]
         return dim, draw.choice([1, 1, 3]), draw.choice([[1], [2], [2, 1, 1]]), shares
 
     for step in range(rounds):
         dtype = draw.choice([torch.float32, torch.float32, torch.bfloat16, torch.int64, torch.complex64])
-        deal, other = map(deal_on, draw.sample(range(3), 2))
+        partition, other = map(partition_on, draw.sample(range(3), 2))
         shape = [draw.choice([0, 1, 1, 1, 2, 2, 3]) for _ in range(3)]
-        for each in (deal, other)[: 1 + step % 2]:
+        for each in (partition, other)[: 1 + step % 2]:
             shape[each[0]] = sum(extents(each))
         terms = [numbers(shape, rank, dtype) for rank in range(size)]
         whole, total, owner = terms[0], sum(terms), step % size
@@ -54,15 +54,18 @@ def check_layouts(group, device, rounds=20):
             mock.patch.multiple(staging, AT_ONCE_BYTES=at_once, SMALLEST_BYTES=max(64, whole.nbytes // 5)),
             mock.patch.object(process_group, "AT_ONCE_BYTES", at_once),
         ):
-            term, shard = given(terms[index]), given(part(whole, deal, index))
-            gathering, scattering = group.start_gather(shard, deal), group.start_reduce_scatter(term, deal)
-            same(group.gather(shard, deal), whole)
-            same(group.reduce_scatter(term, deal), part(total, deal, index))
+            term, shard = given(terms[index]), given(part(whole, partition, index))
+            gathering, scattering = (
+                group.start_gather(shard, partition),
+                group.start_reduce_scatter(term, partition),
+            )
+            same(group.gather(shard, partition), whole)
+            same(group.reduce_scatter(term, partition), part(total, partition, index))
             same(group.all_reduce(term), total)
             same(group.broadcast(group.keep(term, owner), owner, shape), terms[owner])
             if step % 2:
-                same(group.all_to_all(shard, deal, other), part(whole, other, index))
-            same(scattering(), part(total, deal, index))
+                same(group.all_to_all(shard, partition, other), part(whole, other, index))
+            same(scattering(), part(total, partition, index))
             same(gathering(), whole)
             same(group.start_sums([term])()[0], total)
             same(term, terms[index])
@@ -108,21 +111,21 @@ def check_memory(group, device, result_bytes=12 << 20):
         ratios.append(peak / (expected.nbytes * largest))
         assert expected.nbytes <= peak and ratios[-1] <= 1.1, (work.__name__, args, ratios[-1])
 
-    def table(deal, nbytes):
-        cut = sum(extents(deal))
+    def table(partition, nbytes):
+        cut = sum(extents(partition))
         rest = -(-nbytes // (4 * cut * size)) * size
-        return (torch.arange(cut * rest) % 251).float().view((rest, cut) if deal[0] else (cut, rest))
+        return (torch.arange(cut * rest) % 251).float().view((rest, cut) if partition[0] else (cut, rest))
 
-    for deal in [(0, 1, [4], even), (0, 3, [2, 1], uneven), (1, 1, [64], even), (1, 2, [16, 8], uneven)]:
-        whole, largest = table(deal, result_bytes), max(deal[3]) / deal[3][index]
-        check(group.gather, part(whole, deal, index), deal, expected=whole)
-        whole = table(deal, result_bytes * size)
-        own = part(whole, deal, index)
-        check(group.reduce_scatter, whole, deal, expected=own * size, largest=largest)
-        if deal[3] is uneven:
-            want = (1 - deal[0], 1, [whole.shape[1 - deal[0]] // size], [1] * size)
-            check(group.all_to_all, own, deal, want, expected=part(whole, want, index))
-    whole = table(deal, result_bytes)
+    for partition in [(0, 1, [4], even), (0, 3, [2, 1], uneven), (1, 1, [64], even), (1, 2, [16, 8], uneven)]:
+        whole, largest = table(partition, result_bytes), max(partition[3]) / partition[3][index]
+        check(group.gather, part(whole, partition, index), partition, expected=whole)
+        whole = table(partition, result_bytes * size)
+        own = part(whole, partition, index)
+        check(group.reduce_scatter, whole, partition, expected=own * size, largest=largest)
+        if partition[3] is uneven:
+            want = (1 - partition[0], 1, [whole.shape[1 - partition[0]] // size], [1] * size)
+            check(group.all_to_all, own, partition, want, expected=part(whole, want, index))
+    whole = table(partition, result_bytes)
     check(group.broadcast, group.keep(whole, 1), 1, whole.shape, expected=whole)
     check(group.all_reduce, whole, expected=whole * size)
     term = whole.to(device, copy=True)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from meshwright.devices import Device
-from meshwright.distributed.choice import VARIABLE, Member, choose
+from meshwright.distributed.library_selection import VARIABLE, Member, choose
 from meshwright.errors import LaunchError
 
 
@@ -81,7 +81,7 @@ def test_the_variable_overrides_the_choice(monkeypatch):
 def test_a_library_that_hangs_at_exit_does_not_hold_the_rank(ending, code):
     script = f"""if True:
         import time, torch, torch.distributed as dist
-        from meshwright.distributed import leaving
+        from meshwright.distributed import shutdown
         leaving.SECONDS, leaving.SECONDS_AFTER_FAILURE = (600, 1) if {code} == 1 else (1, 600)
         dist.is_initialized = lambda: True
         dist.destroy_process_group = lambda: (print("destroying", flush=True), time.sleep(600))

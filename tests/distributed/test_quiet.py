@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from meshwright.distributed.quiet import without_gloo_report
+from meshwright.distributed.gloo_logging import without_gloo_report
 
 
 def test_only_gloos_report_is_left_out_even_if_the_group_fails(capfd):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from meshwright.checking import threads
+from meshwright.distributed import thread_world
 from meshwright.lowering.rank_graph import RankGraph, nested
 from meshwright.lowering.reduce_in_place import reducing_in_place
 from meshwright.sharding.op import Op, Value
@@ -21,7 +21,7 @@ def op(target, operand, result):
 
 
 def reduce(operand):
-    return Op("group.all_reduce", {"axis": 0, "tensor": operand}, (TOTAL,), pinned=True)
+    return Op("group.all_reduce", {"axis": 0, "tensor": operand}, (TOTAL,), has_side_effects=True)
 
 
 MAKE, LOOK = op("aten.neg.default", X, TERM), op("aten.alias.default", TERM, VIEW)
@@ -56,13 +56,13 @@ def test_only_an_operand_that_nothing_else_can_see(ops, outputs, overwrites):
 @pytest.fixture
 def overwritten(monkeypatch):
     """Simulated ranks take the leave to overwrite, as real ones do."""
-    calls, plain = [], threads._ThreadGroup.all_reduce
+    calls, plain = [], thread_world._ThreadGroup.all_reduce
 
     def all_reduce(group, tensor, overwrite=False):
         calls.append(overwrite)
         return tensor.copy_(plain(group, tensor)) if overwrite else plain(group, tensor)
 
-    monkeypatch.setattr(threads._ThreadGroup, "all_reduce", all_reduce)
+    monkeypatch.setattr(thread_world._ThreadGroup, "all_reduce", all_reduce)
     return calls
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import meshwright as mw
-from meshwright.distributed import library
+from meshwright.distributed import c10d
 from meshwright.distributed.host_group import HostGroup
 from meshwright.distributed.init import current_job
 from meshwright.distributed.process_group import BackendGroup
@@ -40,9 +40,9 @@ def check_collectives(group):
     assert_close(group.broadcast(group.keep(whole, group.size - 1), group.size - 1, whole.shape), whole)
     for shape, dim in [((2, 300, 900), 2), ((2, 6, 100_000), 1), ((6, 100_000), 0)]:  # in several rounds
         large, units = tensor(0, shape, torch.float32), sum(shares) or 1
-        deal = (dim, 1, [shape[dim] // units], shares if group.size > 1 else [1])
-        assert_close(group.gather(group.take(large, deal), deal), large, atol=0, rtol=0)
-        assert_close(group.reduce_scatter(large, deal), group.take(large, deal) * group.size)
+        partition = (dim, 1, [shape[dim] // units], shares if group.size > 1 else [1])
+        assert_close(group.gather(group.take(large, partition), partition), large, atol=0, rtol=0)
+        assert_close(group.reduce_scatter(large, partition), group.take(large, partition) * group.size)
     for step in range(2000):
         total = group.all_reduce(torch.full((64,), float(step + group.index)))
         assert total.tolist() == [step * group.size + sum(range(group.size))] * 64
@@ -53,9 +53,7 @@ def check_collectives(group):
 @contextlib.contextmanager
 def as_hccl(ranks):
     """A group on gloo that makes HCCL's calls, and fails on what the oldest chips' HCCL refuses."""
-    real = {
-        name: getattr(dist, name) for name in ("all_reduce", "batch_isend_irecv", library._REDUCE_SCATTER)
-    }
+    real = {name: getattr(dist, name) for name in ("all_reduce", "batch_isend_irecv", c10d._REDUCE_SCATTER)}
 
     def summing(name):
         def checked(tensor, *args, **options):

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import meshwright as mw
 from meshwright.capture import branches
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.hf.compat import CACHE
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.parallelize import parallelize_in

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
-from meshwright import cache
 from meshwright.planning import planner
+from meshwright.support import cache
 from tests import helpers  # noqa: F401
 from tests.hf.tiny import on_ranks, prompts, save_tiny
 
@@ -68,7 +68,7 @@ def test_a_cache_that_cannot_be_written_only_warns(run, tmp_path, monkeypatch):
 
 def test_concurrent_jobs_take_turns():
     program = """
-from meshwright import cache
+from meshwright.support import cache
 for _ in range(25):
     with cache.entry("test", "count") as entry:
         entry.write((entry.read() or b"") + b".")

@@ -6,8 +6,8 @@ from transformers import StaticCache
 
 import meshwright as mw
 from meshwright.hf.compat import CACHE
-from meshwright.planning import writes
-from meshwright.planning.moves import moves
+from meshwright.planning import mutations
+from meshwright.planning.reshards import moves
 from meshwright.runtime.module import engine_of
 from meshwright.sharding.layout import is_whole
 from tests.hf.tiny import on_ranks, prompts, save_tiny
@@ -32,7 +32,7 @@ def assert_state_stays_split(model, count):
     engine = engine_of(model)
     placed, costs = engine.latest.placed, engine.planner.costs(engine.latest.graph)
     state = [each for each in placed.graph.inputs if each.name in placed.graph.written and each.ndim > 2]
-    assert len(state) == count and not writes.borrowed(placed)
+    assert len(state) == count and not mutations.borrowed(placed)
     assert not any(is_whole(placed.sources[each.name]) for each in state)
     moved = [move.value for move in moves(placed, engine.mesh) if move.step.communicates]
     assert not {each.name for each in moved} & placed.graph.written

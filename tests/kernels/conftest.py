@@ -16,5 +16,5 @@ def no_cann(monkeypatch, tmp_path):
         "MS_FORMAT_MODE",
     ):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("meshwright.kernels.ascend.library.SYSTEM", tmp_path / "system")
+    monkeypatch.setattr("meshwright.kernels.ascend.op_library.SYSTEM", tmp_path / "system")
     monkeypatch.setattr("pathlib.Path.home", lambda: tmp_path / "home")

@@ -9,7 +9,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.errors import DeviceError
-from meshwright.kernels.ascend.library import Unsupported, find_library
+from meshwright.kernels.ascend.op_library import Unsupported, find_library
 from meshwright.kernels.descriptor import Kernel, Tensor
 from tests.kernels import cann
 from tests.launch.helpers import eventually, has_ended, start_time_limits_when

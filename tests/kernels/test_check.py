@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from meshwright.kernels.ascend import tool_inputs
-from meshwright.kernels.ascend.document import MOST_BYTES, InvalidDocument
-from meshwright.kernels.ascend.recognise import recognise
-from meshwright.kernels.ascend.request import read_request, write_request
+from meshwright.kernels.ascend import singleop
+from meshwright.kernels.ascend.file_types import recognise
+from meshwright.kernels.ascend.json_validation import MOST_BYTES, InvalidDocument
+from meshwright.kernels.ascend.tbe_request import read_request, write_request
 from meshwright.kernels.descriptor import Kernel, Tensor
 
 SAMPLES = Path(__file__).parents[3] / "shared/data/kernel-requests"
@@ -153,8 +153,8 @@ def test_a_name_is_stable_and_covers_all_but_the_tensors_names():
     "write",
     [
         lambda kernel: write_request(kernel, "Ascend910B3", "mix"),
-        lambda kernel: [tool_inputs.to_atc(kernel)],
-        tool_inputs.to_op_compiler,
+        lambda kernel: [singleop.to_atc(kernel)],
+        singleop.to_op_compiler,
     ],
     ids=["request", "atc", "op_compiler"],
 )

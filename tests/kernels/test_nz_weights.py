@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import meshwright as mw
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.distributed.world import World
-from meshwright.kernels.ascend import weights
 from meshwright.runtime.parallelize import parallelize_in
+from meshwright.weights import ascend_nz
 from tests.hf import tiny
 
 IDS = torch.tensor([1, 4, 2])
@@ -50,7 +50,7 @@ def torch_npu(monkeypatch):
 
     module = SimpleNamespace(npu=SimpleNamespace(config=config), npu_format_cast=npu_format_cast)
     monkeypatch.setitem(sys.modules, "torch_npu", module)
-    monkeypatch.setattr(weights, "_DEVICE_TYPE", "cpu")
+    monkeypatch.setattr(ascend_nz, "_DEVICE_TYPE", "cpu")
     torch.manual_seed(0)
     return SimpleNamespace(kept_as_nz=kept_as_nz, converted=converted)
 
@@ -103,7 +103,7 @@ def test_a_job_converts_the_weights_that_its_plan_lists_as_nz(train, torch_npu, 
 
 
 def test_another_device_is_left_alone(torch_npu, monkeypatch):
-    monkeypatch.setattr(weights, "_DEVICE_TYPE", "npu")
+    monkeypatch.setattr(ascend_nz, "_DEVICE_TYPE", "npu")
     on_two_ranks(Net(), hardware="ascend-310p3", shard=PINS, search=False)
     assert not torch_npu.converted
 

@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import ExitStack
 
-from meshwright.launch.cluster.connection import apply, isolate
+from meshwright.launch.cluster.settings import apply, isolate
 
 
 def answer(value):

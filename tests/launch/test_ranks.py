@@ -10,14 +10,14 @@ import pytest
 
 from meshwright.devices import survey
 from meshwright.errors import DeviceError, LaunchError
-from meshwright.launch.cluster import shipping
+from meshwright.launch.cluster import working_dir
 from meshwright.launch.cluster.ranks import (
     Slot,
     by_node,
     device_ids,
     device_label,
     local_index,
-    meeting_address,
+    rendezvous_address,
 )
 from tests.devices.machine import SLICE_UUIDS
 
@@ -97,13 +97,13 @@ def node(ip):
 
 
 def test_the_address_is_rank_0s_ip_or_loopback_for_one_node():
-    assert meeting_address([node("192.0.2.1"), node("192.0.2.2")]) == "192.0.2.1"
-    assert meeting_address([node("192.0.2.1")]) == "127.0.0.1"
+    assert rendezvous_address([node("192.0.2.1"), node("192.0.2.2")]) == "192.0.2.1"
+    assert rendezvous_address([node("192.0.2.1")]) == "127.0.0.1"
 
 
 def test_a_node_on_loopback_among_real_ones_is_caught_before_launch():
     with pytest.raises(LaunchError, match=r"127\.0\.1\.1.*GLOO_SOCKET_IFNAME"):
-        meeting_address([node("192.0.2.1"), node("127.0.1.1")])
+        rendezvous_address([node("192.0.2.1"), node("127.0.1.1")])
 
 
 @pytest.fixture
@@ -128,19 +128,22 @@ def project(tmp_path, monkeypatch):
     ],
 )
 def test_only_the_projects_python_files_are_shipped(project, arguments, files):
-    shipment = shipping.pack([sys.executable, *arguments], pytest.fail)
+    shipment = working_dir.pack([sys.executable, *arguments], pytest.fail)
     assert sorted(shipment.files) == ["pkg/main.py", "train.py"][:files]
 
 
 def test_a_node_that_has_the_files_runs_them_in_place(project):
-    with shipping.unpacked(shipping.pack([sys.executable, "train.py", "x"], pytest.fail)) as (command, cwd):
+    with working_dir.unpacked(working_dir.pack([sys.executable, "train.py", "x"], pytest.fail)) as (
+        command,
+        cwd,
+    ):
         assert (command, cwd) == ([sys.executable, str(project / "train.py"), "x"], str(project))
 
 
 def test_a_stale_copy_is_not_run_and_what_the_job_wrote_is_kept(project):
-    shipment = shipping.pack([sys.executable, "train.py"], pytest.fail)
+    shipment = working_dir.pack([sys.executable, "train.py"], pytest.fail)
     (project / "pkg/main.py").write_text("older")
-    with shipping.unpacked(shipment) as (command, _):
+    with working_dir.unpacked(shipment) as (command, _):
         folder = Path(command[1]).parent
         assert (folder / "pkg/main.py").read_text() == "pkg/main.py"
         (folder / "checkpoint.pt").touch()
@@ -148,9 +151,9 @@ def test_a_stale_copy_is_not_run_and_what_the_job_wrote_is_kept(project):
 
 
 def test_a_module_runs_from_the_shipped_folder(project):
-    shipment = shipping.pack([sys.executable, "-m", "pkg.main"], pytest.fail)
+    shipment = working_dir.pack([sys.executable, "-m", "pkg.main"], pytest.fail)
     shutil.rmtree(project / "pkg")
-    with shipping.unpacked(shipment) as (command, cwd):
+    with working_dir.unpacked(shipment) as (command, cwd):
         assert command[1:] == ["-m", "pkg.main"] and Path(cwd, "pkg/main.py").exists()
     assert not Path(cwd).exists()
 
@@ -159,5 +162,5 @@ def test_from_a_folder_that_is_too_large_only_the_script_goes(project):
     with (project / "pkg/table.py").open("wb") as file:
         file.truncate(40 << 20)
     warnings = []
-    assert list(shipping.pack([sys.executable, "train.py"], warnings.append).files) == ["train.py"]
+    assert list(working_dir.pack([sys.executable, "train.py"], warnings.append).files) == ["train.py"]
     assert "too large to ship" in warnings[0]

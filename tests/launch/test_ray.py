@@ -188,7 +188,7 @@ def test_a_lost_node_is_named_and_the_job_restarts_from_the_shipped_script(clust
     assert {("0", "shipped", survivor), ("1", "shipped", survivor)} <= set(map(tuple, by_rank(done.stdout)))
 
 
-def test_the_node_is_named_when_its_actor_outlives_the_keeper(cluster, launcher):
+def test_the_node_is_named_when_its_actor_outlives_the_reaper(cluster, launcher):
     """The order in which a node's processes may be heard to end when it dies."""
     script = "print(json.dumps([os.environ['MESHWRIGHT_HOST_ID']])); mark('worker'); wait_for('never')"
     job = launcher.start(*cluster.flags, "--device", "cpu", "-n", 1, launcher.script(script))
@@ -219,7 +219,7 @@ def test_calls_that_ray_reports_as_unavailable_are_repeated_and_no_output_is_los
 def test_rays_out_of_memory_error_keeps_its_cause():
     code = """if True:
         from ray.exceptions import OutOfMemoryError
-        from meshwright.launch.cluster.remote import _cause
+        from meshwright.launch.cluster.remote_group import _cause
         print(_cause(OutOfMemoryError(
             "Task was killed due to the node running low on memory.\\nMemory on the node was 15GB / 16GB\\n"
             "Top 10 memory users:\\n1 python\\nTo disable worker killing, set a variable."

@@ -11,7 +11,7 @@ import pytest
 from meshwright.launch import Job, supervisor
 from meshwright.launch.console import Console
 from meshwright.launch.logs import Logs
-from meshwright.launch.team import Exited, Finished, Meeting, Worker
+from meshwright.launch.worker_group import Exited, Finished, Rendezvous, Worker
 from tests.launch.helpers import alive, eventually
 
 FAMILY = """
@@ -139,20 +139,20 @@ def test_a_second_ctrl_c_does_not_wait_for_the_grace_period(launcher):
     assert not alive(worker)
 
 
-@pytest.mark.parametrize("victims", ["launcher", "keeper", "launcher and its children"])
+@pytest.mark.parametrize("victims", ["launcher", "reaper", "launcher and its children"])
 def test_sigkill_leaves_nothing(launcher, victims):
     job = launcher.start("-n", 2, launcher.script(FAMILY))
     processes = launcher.marked(*EVERYONE)
-    main, keeper = psutil.Process(job.pid), processes[0].parent()
+    main, reaper = psutil.Process(job.pid), processes[0].parent()
     # The shell that starts the sentinel is a child too, until it has done so.
-    eventually(lambda: list(filter(alive, main.children())) == [keeper], "the sentinel to start")
-    doomed = {"launcher": [main], "keeper": [keeper]}.get(victims) or [main, keeper]
+    eventually(lambda: list(filter(alive, main.children())) == [reaper], "the sentinel to start")
+    doomed = {"launcher": [main], "reaper": [reaper]}.get(victims) or [main, reaper]
     for signum in (signal.SIGSTOP, signal.SIGKILL):  # so that none has time to clean up for another
         for process in doomed:
             process.send_signal(signum)
-    eventually(lambda: not any(map(alive, [*processes, keeper])), "every process to end")
+    eventually(lambda: not any(map(alive, [*processes, reaper])), "every process to end")
     done = launcher.finish(job)
-    if victims == "keeper":
+    if victims == "reaper":
         assert done.returncode == 1 and "the process that supervises it was killed" in done.stderr
 
 
@@ -207,7 +207,7 @@ def test_what_cannot_be_killed_is_reported_and_not_waited_for(
 ):
     monkeypatch.setattr(supervisor, "TEARDOWN_SECONDS", 0.1)
     job, console = Job(command=["unused"], grace_seconds=0), Console(passthrough=False)
-    meeting = Meeting(address="127.0.0.1", port=1, world_size=2, nodes=1, run_id="", restart=0)
+    meeting = Rendezvous(address="127.0.0.1", port=1, world_size=2, nodes=1, run_id="", restart=0)
     watching = supervisor.Supervisor(job, StuckTeam(survivors), meeting, console, Logs(tmp_path, print), None)
     assert watching.run().code == 3
     assert message in capfd.readouterr().err

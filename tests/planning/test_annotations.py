@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import meshwright as mw
-from meshwright.planning.moves import moves
+from meshwright.planning.reshards import moves
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.usefixtures("typical_machine")

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 import meshwright as mw
 from meshwright.planning import solver
 from meshwright.planning.cost import CPU_CORE
-from meshwright.planning.placed import Placed
+from meshwright.planning.placed_graph import PlacedGraph
 from meshwright.planning.search import given_layouts
-from meshwright.planning.space import Space
+from meshwright.planning.search_space import SearchSpace
 from tests.helpers import on_ranks
 from tests.hf.tiny import tiny_config, weight_bytes
 
@@ -49,13 +49,13 @@ def test_cost_decides_between_the_batch_the_weights_and_neither():
 def test_the_search_equals_exhaustive_search(rows):
     plan = mw.plan(mlp(128), (torch.empty(rows, 128),), mesh=mw.Mesh(tp=3))
     graph, costs = plan._placed.graph, plan._costs
-    space = Space(graph, plan.mesh, given_layouts(graph, [], costs), lambda *_: True)
+    space = SearchSpace(graph, plan.mesh, given_layouts(graph, [], costs), lambda *_: True)
     seconds = []
     for choices in itertools.product(*(node.choices for node in space.nodes)):
         picked = dict(zip(space.nodes, choices))
         sources = {name: picked[node][0] for name, node in space.of_source.items()}
         seconds.append(
-            mw.Plan(Placed(graph, sources, tuple(map(picked.get, space.of_op))), costs).step_seconds
+            mw.Plan(PlacedGraph(graph, sources, tuple(map(picked.get, space.of_op))), costs).step_seconds
         )
     assert plan.step_seconds == pytest.approx(min(seconds))
 

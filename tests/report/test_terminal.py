@@ -4,7 +4,7 @@ import pytest
 from rich.console import Console
 
 from meshwright.planning.summary import Collective, Weight
-from meshwright.report import fold, terminal, words
+from meshwright.report import grouping, terminal, wording
 from tests.report.summaries import GIB, HOSTILE, HOSTILE_SHOWN, hostile, large, small
 
 
@@ -80,7 +80,7 @@ def test_what_is_left_out_is_the_cheapest_and_is_counted():
 )
 def test_a_folded_name_covers_only_weights_that_exist_and_are_alike(sizes, expected):
     weights = [Weight(name, (size,), "int8", (), (size, size)) for name, size in sizes.items()]
-    assert {each.name: each.count for each in fold.weights(small(weights=weights))} == expected
+    assert {each.name: each.count for each in grouping.weights(small(weights=weights))} == expected
 
 
 def test_names_from_the_model_stay_text():
@@ -100,4 +100,4 @@ def test_a_terminal_that_lacks_a_character_gets_its_code():
     [(0, "0 us"), (1.234e-5, "12.3 us"), (0.9999, "1 s"), (0.5, "500 ms"), (4321, "4321 s")],
 )
 def test_times_have_three_digits_and_no_exponent(seconds, text):
-    assert words.seconds(seconds) == text
+    assert wording.seconds(seconds) == text

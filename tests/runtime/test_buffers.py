@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import meshwright as mw
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.runtime.parallelize import parallelize_in
 from tests.helpers import on_ranks
 from tests.training.loop import assert_all_equal, train

@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 import meshwright as mw
-from meshwright.capture.attempts import capture
 from meshwright.capture.call import Arguments, State
+from meshwright.capture.model import capture
 from meshwright.capture.trace import Setting
-from meshwright.checking.threads import run_ranks
-from meshwright.planning import writes
+from meshwright.distributed.thread_world import run_ranks
+from meshwright.planning import mutations
 from meshwright.planning.cost import CPU_CORE, Costs
-from meshwright.planning.placed import Placed
+from meshwright.planning.placed_graph import PlacedGraph
 from meshwright.planning.search import given_layouts
+from meshwright.planning.search_space import SearchSpace
 from meshwright.planning.solver import Problem
-from meshwright.planning.space import Space
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.parallelize import parallelize_in
 from meshwright.sharding.layout import is_whole
@@ -117,12 +117,12 @@ def random_plan(model, x, mesh, train, rng):
     setting = Setting(mesh, train, pins, fixed_sizes=rng.random() < 0.8)
     graph = capture(model, Arguments((x,), {}, State(), "cpu", train), setting)
     costs = Costs(mesh, [CPU_CORE], graph.sizes)
-    space = Space(graph, mesh, given_layouts(graph, [], costs), lambda *_: True)
+    space = SearchSpace(graph, mesh, given_layouts(graph, [], costs), lambda *_: True)
     picked = Problem(space, RandomPrices(rng), time.monotonic()).solve()
     if rng.random() < 0.25:
         picked = {node: rng.choice(node.choices) for node in space.nodes}
     sources = {name: picked[node][0] for name, node in space.of_source.items()}
-    return mw.Plan(writes.tied(Placed(graph, sources, tuple(map(picked.get, space.of_op)))), costs)
+    return mw.Plan(mutations.tied(PlacedGraph(graph, sources, tuple(map(picked.get, space.of_op)))), costs)
 
 
 def outcome(model, x, train, buffers=lambda model: dict(model.named_buffers())):

@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from meshwright import MeshwrightError
-from meshwright.runtime.safetensors_file import read_header
-from meshwright.runtime.sources import select
+from meshwright.weights.safetensors_file import read_header
+from meshwright.weights.sources import select
 
 
 def random_selection(rng, shape):
@@ -36,7 +36,7 @@ def test_any_part_of_stored_stacked_and_joined_tensors(tmp_path):
 
 
 def test_converting_block_by_block(tmp_path, monkeypatch):
-    monkeypatch.setattr("meshwright.runtime.safetensors_file._BLOCK_BYTES", 100)
+    monkeypatch.setattr("meshwright.weights.safetensors_file._BLOCK_BYTES", 100)
     tensor, rng = torch.randn(9, 4, 6).bfloat16(), random.Random(1)
     save_file({"a": tensor}, tmp_path / "weights")
     for _ in range(60):

@@ -11,11 +11,12 @@ import torch
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
+from meshwright.backends import streams
 from meshwright.devices.ascend.acl import AclError
 from meshwright.errors import DeviceError, LoadError
-from meshwright.runtime import staging, streams
-from meshwright.runtime.safetensors_file import read_header
-from meshwright.runtime.sources import select
+from meshwright.weights import staging
+from meshwright.weights.safetensors_file import read_header
+from meshwright.weights.sources import select
 from tests.devices.ascendcl import npu, stand_in
 from tests.runtime.test_sources import random_selection
 
@@ -151,7 +152,7 @@ def test_ascend_never_copies_bytes_that_would_mean_something_else(npu):
 
 @pytest.fixture
 def weights(tmp_path, monkeypatch):
-    monkeypatch.setattr("meshwright.runtime.safetensors_file._BLOCK_BYTES", 64)
+    monkeypatch.setattr("meshwright.weights.safetensors_file._BLOCK_BYTES", 64)
     tensor = torch.randn(9, 4, 10).bfloat16()
     save_file({"a": tensor}, tmp_path / "weights")
     return tensor, read_header(tmp_path / "weights")["a"]

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 import meshwright as mw
-from meshwright.runtime import filling
-from meshwright.runtime.weight_index import INDEX
+from meshwright.weights import meta_init
+from meshwright.weights.safetensors_index import INDEX
 
 OLD, NEW = torch.zeros(2), torch.ones(2)
 
@@ -19,7 +19,7 @@ def read(folder, files, index=None, index_name=INDEX):
     if index is not None:
         homes = {key: f"{name}.safetensors" for key, name in index.items()}
         (folder / index_name).write_text(json.dumps({"weight_map": homes}))
-    sources = filling.stored(torch.nn.LayerNorm(2), folder)
+    sources = meta_init.stored(torch.nn.LayerNorm(2), folder)
     return {name: source.read({}).tolist() for name, source in sources.items()}
 
 
@@ -71,4 +71,4 @@ def test_unsigned_complex_and_wide_tensors_are_read(tmp_path, dtype):
     module, values = torch.nn.Module(), torch.arange(6).view(2, 3).to(dtype)
     module.register_buffer("table", values)
     save_file({"table": values}, tmp_path / "model.safetensors")
-    assert filling.stored(module, tmp_path)["table"].read({1: [(1, 2)]}).tolist() == [[1, 2], [4, 5]]
+    assert meta_init.stored(module, tmp_path)["table"].read({1: [(1, 2)]}).tolist() == [[1, 2], [4, 5]]

@@ -8,9 +8,9 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.capture.call import State
-from meshwright.capture.tree import LAYOUTS
-from meshwright.checking.threads import run_ranks
+from meshwright.capture.pytree import LAYOUTS
 from meshwright.checking.verify import verify_plan
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.lowering.localize import localize
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.parallelize import parallelize_in
@@ -159,7 +159,9 @@ def test_the_writes_of_a_version_1_plan_run_whole():
 
     def work(world):
         split = parallelize_in(world, Filling(), (X,), {}, None, plan, {})
-        engine_of(split).planner.follow = lambda searched, *_: searched  # or the call would be captured anew
+        object.__setattr__(
+            engine_of(split).planner, "follow", lambda searched, *_: searched
+        )  # or the call would be captured anew
         torch.testing.assert_close([split(X), split(X)], expected)
 
     run_ranks(2, work)

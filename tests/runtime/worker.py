@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import meshwright as mw
-from meshwright.distributed import absence
+from meshwright.distributed import desync
 from tests.oracle import Net, X, trained
 
-absence.LOOK_SECONDS, absence.WARN_SECONDS = 0.2, 1.0
+desync.LOOK_SECONDS, desync.WARN_SECONDS = 0.2, 1.0
 
 
 def both(make=Net, **options):

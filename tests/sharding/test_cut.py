@@ -13,7 +13,7 @@ def random_cut(rng, size=None):
 
 
 def runs(cut, parts, index):
-    return cut.runs(*Mesh(x=parts).deal(0, cut.units, index))
+    return cut.runs(*Mesh(x=parts).partition(0, cut.units, index))
 
 
 def elements(cut, parts, index):
@@ -35,10 +35,15 @@ def test_parts_cover_the_dim_once_and_agree_with_what_a_program_takes():
         whole = torch.arange(cut.units * cut.unit_size)
         held = [elements(cut, parts, index) for index in range(parts)]
         assert sorted(i for each in held for i in each) == whole.tolist()
-        deal = (0, cut.outer, cut.widths, [Mesh(x=parts).deal(0, cut.units, i)[1] for i in range(parts)])
-        pieces = [part(whole, deal, index) for index in range(parts)]
+        partition = (
+            0,
+            cut.outer,
+            cut.widths,
+            [Mesh(x=parts).partition(0, cut.units, i)[1] for i in range(parts)],
+        )
+        pieces = [part(whole, partition, index) for index in range(parts)]
         assert [piece.tolist() for piece in pieces] == held
-        assert torch.equal(join(pieces, deal), whole)
+        assert torch.equal(join(pieces, partition), whole)
 
 
 def test_composing_deals_the_units_that_the_inner_cut_names():

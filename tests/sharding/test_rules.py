@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 
 import meshwright as mw
-from meshwright.capture.attempts import capture
 from meshwright.capture.call import Arguments, State
+from meshwright.capture.model import capture
 from meshwright.capture.trace import Setting
 from meshwright.checking.verify import verify_plan
 from meshwright.planning.cost import CPU_CORE, Costs
-from meshwright.planning.placed import Placed
+from meshwright.planning.placed_graph import PlacedGraph
 from meshwright.planning.search import given_layouts
-from meshwright.planning.space import Space
+from meshwright.planning.search_space import SearchSpace
 from meshwright.sharding.rules import RULES
 from tests import helpers  # noqa: F401
 
@@ -143,7 +143,13 @@ def space_of(name, seed, mesh, symbolic):
         Setting(mesh, train=True, spreads_batch=True),
     )
     costs = Costs(mesh, [CPU_CORE], graph.sizes)
-    return model, args, graph, costs, Space(graph, mesh, given_layouts(graph, [], costs), lambda *_: True)
+    return (
+        model,
+        args,
+        graph,
+        costs,
+        SearchSpace(graph, mesh, given_layouts(graph, [], costs), lambda *_: True),
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -166,7 +172,7 @@ def test_every_choice_equals_the_unsplit_operator(name, seed, mesh, symbolic):
     for turn in range(most if mesh.ndim == 1 else 4):
         picked = {node: order[turn % len(order)] for node, order in orders.items()}
         sources = {source: picked[node][0] for source, node in space.of_source.items()}
-        plan = mw.Plan(Placed(graph, sources, tuple(picked[node] for node in space.of_op)), costs)
+        plan = mw.Plan(PlacedGraph(graph, sources, tuple(picked[node] for node in space.of_op)), costs)
         for op in plan.ops:
             op.validate()
         verdict = verify_plan(plan, model, args, {})

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import meshwright as mw
 from meshwright.capture.trace import loss_in
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.runtime.module import SplitModule
 from meshwright.runtime.parallelize import parallelize_in
 from tests import helpers  # noqa: F401

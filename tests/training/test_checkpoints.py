@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import meshwright as mw
-from meshwright.runtime.checkpoints import saving
+from meshwright.training.checkpoints import saving
 from tests.training import zoo
 from tests.training.loop import adamw, assert_all_equal, train, training_on
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 import meshwright as mw
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.runtime.parallelize import parallelize_in
 from tests.training import zoo
 from tests.training.loop import assert_all_equal, train, training_on

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import meshwright as mw
-from meshwright.runtime.checkpoints import optimizer_state, shard_state
+from meshwright.training.checkpoints import optimizer_state, shard_state
 from tests.training.loop import training_on
 
 X = torch.randn(8, 64, generator=torch.Generator().manual_seed(1))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import meshwright as mw
-from meshwright.runtime.schedule import Action, rounds
+from meshwright.training.pipeline_schedule import Action, rounds
 from tests.training import zoo
 from tests.training.loop import assert_all_equal, train, training_on
 

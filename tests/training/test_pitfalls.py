@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import get_total_norm
 
 import meshwright as mw
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.runtime.parallelize import parallelize_in
 from tests.training import zoo
 from tests.training.loop import assert_all_equal, train, training_on

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshwright as mw
-from meshwright.checking import threads
 from meshwright.devices.profiles import NCCL_GROUP_BYTES
+from meshwright.distributed import thread_world
 from meshwright.errors import ShardingError
 from meshwright.planning import memory
 from meshwright.planning.prefetch import block_bytes, reaches
@@ -29,7 +29,7 @@ WIDTHS = [32 + 2 * number for number in range(BLOCKS)]
 
 @pytest.fixture(autouse=True)
 def in_the_background(monkeypatch):
-    monkeypatch.setattr(threads._ThreadGroup, "overlaps", True)
+    monkeypatch.setattr(thread_world._ThreadGroup, "overlaps", True)
 
 
 def blocks():
@@ -51,8 +51,8 @@ class Events(TorchDispatchMode):
         self.log, self.group = [], model._meshwright.groups[0]
         start = self.group.start_gather
 
-        def noted(shard, deal):
-            whole = start(shard, deal)()
+        def noted(shard, partition):
+            whole = start(shard, partition)()
             self.log.append(("start", block_of(whole)))
             return lambda: (self.log.append(("finish", block_of(whole))), whole)[1]
 
@@ -104,7 +104,7 @@ def test_the_next_block_is_gathered_while_this_one_computes(recompute, autocast)
         with torch.autocast("cpu", enabled=autocast):
             return parallelize_in(world, plain, (x,), {}, None, None, options)
 
-    results = threads.run_ranks(2, lambda world: work(split(world)))
+    results = thread_world.run_ranks(2, lambda world: work(split(world)))
     assert results[0][1:] == results[1][1:]
     gradient, forward, backward = results[0]
     assert_close(gradient, step(plain)[0], **({"atol": 0.02, "rtol": 0.02} if autocast else {}))
@@ -201,7 +201,7 @@ def test_evaluating_between_steps(mode):
 
 
 def test_groups_that_cannot_overlap_run_the_plain_program(monkeypatch):
-    monkeypatch.setattr(threads._ThreadGroup, "overlaps", False)
+    monkeypatch.setattr(thread_world._ThreadGroup, "overlaps", False)
     x = torch.randn(6, 24)
     sources = on_ranks(2, blocks(), (x,), lambda m: (m(x), mw.program_of(m))[1], train=True, strategy="fsdp")
     assert ".gather(" in sources[0] and "queues" not in sources[0]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import meshwright as mw
-from meshwright.checking.threads import run_ranks
-from meshwright.lowering import buckets
+from meshwright.distributed.thread_world import run_ranks
+from meshwright.lowering import grad_buckets
 from meshwright.runtime.parallelize import parallelize_in
 from tests.training import zoo
 from tests.training.loop import assert_all_equal, train, training_on
@@ -84,7 +84,7 @@ def test_tensor_splits_the_sequence_between_blocks():
 
 
 def test_gradients_are_summed_in_buckets_while_backward_goes_on(monkeypatch):
-    monkeypatch.setattr(buckets, "BUCKET_BYTES", 6000)
+    monkeypatch.setattr(grad_buckets, "BUCKET_BYTES", 6000)
     batch = zoo.batch("small")
 
     def work(model):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import meshwright as mw
-from meshwright.runtime.checkpoints import index
+from meshwright.training.checkpoints import index
 from tests.training.loop import adamw, assert_all_equal, train
 from tests.training.small import Small, batches
 

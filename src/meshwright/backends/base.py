@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TypeAlias
 
 import torch
 
-from meshwright.backends.checks import KernelChecks
+from meshwright.backends.kernel_checks import KernelChecks
 from meshwright.backends.transfers import BLOCKING, Transfers
 from meshwright.capture.graph import Graph
 from meshwright.distributed.world import World
@@ -36,6 +36,7 @@ class Context:
 @dataclass(frozen=True)
 class Pass:
     rewrite: Callable[[RankGraph, Context], RankGraph]
+    _: KW_ONLY
     suits: Callable[[Graph, torch.device], bool] | None = None
     """Asked on every rank. The pass runs on all or on none, so that replicas round alike."""
     is_opaque: bool = False
@@ -44,6 +45,8 @@ class Pass:
     """It delegates through `Context.checks`, so the ranks exchange failures after a program's first run."""
     serves_inductor: bool = False
     """It replaces an operator that Inductor leaves alone, so it also runs under `compile=True`."""
+    arrange_weights: Callable[[Graph, MutableMapping[str, torch.Tensor]], None] | None = None
+    """For inference: lays a rank's newly loaded shards out in memory as this pass needs them."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,11 @@ class Backend:
             *(each.suits is None or each.suits(graph, world.device) for each in self.passes)
         )
         return replace(self, passes=tuple(each for each, own in zip(self.passes, zip(*votes)) if all(own)))
+
+    def arrange_weights(self, graph: Graph, shards: MutableMapping[str, torch.Tensor]) -> None:
+        for each in self.passes:
+            if each.arrange_weights:
+                each.arrange_weights(graph, shards)
 
     def transparent(self) -> Backend:
         """With the passes whose work goes through torch's dispatcher."""

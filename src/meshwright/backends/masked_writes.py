@@ -8,7 +8,12 @@ from meshwright.sharding.op import Items, Op, Value
 
 
 def _as_where(op: Op) -> list[Op]:
-    if op.target != "aten.index_put.default" or op.get("accumulate") or op.pinned or len(op.inputs) != 3:
+    if (
+        op.target != "aten.index_put.default"
+        or op.get("accumulate")
+        or op.has_side_effects
+        or len(op.inputs) != 3
+    ):
         return [op]
     (target, mask, number), result = op.inputs, op.results[0]
     is_mask = mask.dtype == "bool" and op.get("indices") == (mask,)

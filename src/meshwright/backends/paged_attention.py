@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from meshwright.backends.cuda.cudnn import without_cudnn_attention
+from meshwright.backends.cudnn import without_cudnn_attention
 
 TARGET = "meshwright.paged_attention.default"
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.backends.checks import Kernel
+from meshwright.backends.kernel_checks import Kernel
 from meshwright.backends.paged_attention import paged_attention
 
 _PAGES = 5

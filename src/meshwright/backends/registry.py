@@ -6,7 +6,7 @@ import importlib
 import torch
 
 from meshwright.backends.base import Backend
-from meshwright.backends.common import GROW_CACHE
+from meshwright.backends.common_passes import GROW_CACHE
 
 _HOMES = {"cpu": "cpu", "cuda": "cuda", "npu": "ascend"}
 _GENERIC = Backend((GROW_CACHE,))

@@ -20,19 +20,19 @@ class Transfers:
         return lambda: copy
 
 
-class PinnedTransfers(Transfers):
+class NonBlockingTransfers(Transfers):
     """Copies through page-locked memory, which take their turn on the device while the host goes on."""
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
         if not tensor.is_cpu or tensor.requires_grad or tensor.layout != torch.strided:
             return tensor.to(device)
         # Even a pinned tensor is copied first, since its owner may fill it again at once.
-        return _pinned_like(tensor).copy_(tensor).to(device, non_blocking=True)
+        return _page_locked_like(tensor).copy_(tensor).to(device, non_blocking=True)
 
     def to_host(self, tensor: Tensor) -> Callable[[], Tensor]:
         if tensor.is_cpu:
             return super().to_host(tensor)
-        copy = _pinned_like(tensor).copy_(tensor.detach(), non_blocking=True)
+        copy = _page_locked_like(tensor).copy_(tensor.detach(), non_blocking=True)
         module = torch.get_device_module(tensor.device)
         copied = module.Event()
         copied.record(module.current_stream(tensor.device))
@@ -44,8 +44,8 @@ class PinnedTransfers(Transfers):
         return wait
 
 
-def _pinned_like(tensor: Tensor) -> Tensor:
+def _page_locked_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
 
 
-BLOCKING, PINNED = Transfers(), PinnedTransfers()
+BLOCKING, NON_BLOCKING = Transfers(), NonBlockingTransfers()

@@ -10,7 +10,7 @@ import torch
 
 from meshwright.capture.recorder import Recorder, current_recorder
 from meshwright.errors import ShardingError
-from meshwright.sharding.mark import Mark, Spec
+from meshwright.sharding.annotation import Annotation, Spec
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.submesh import place_of
 
@@ -102,5 +102,5 @@ def _marked(
 def _mark(recorder: Recorder, tensor: torch.Tensor, mesh: Mesh, spec: Spec, in_place: bool) -> torch.Tensor:
     where = recorder.line()
     place_of(mesh, recorder.mesh, where)
-    mark = Mark.of(spec, tensor.shape, mesh, where).within(mesh, recorder.mesh, where)
+    mark = Annotation.of(spec, tensor.shape, mesh, where).within(mesh, recorder.mesh, where)
     return recorder.mark(tensor, mark, in_place)

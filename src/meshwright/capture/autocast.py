@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from meshwright.capture.device_names import is_known
-from meshwright.capture.fakes import CPU
+from meshwright.capture.fake_operators import CPU
 from meshwright.capture.patching import replaced
 from meshwright.capture.recorder import current_recorder
 

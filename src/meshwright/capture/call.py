@@ -11,8 +11,8 @@ import torch
 from meshwright.capture.autocast import autocast_dtype
 from meshwright.capture.branches import takes_same_branches
 from meshwright.capture.graph import Graph
-from meshwright.capture.opacity import INTERNAL
-from meshwright.capture.tree import LAYOUTS, Flattener
+from meshwright.capture.object_kinds import INTERNAL
+from meshwright.capture.pytree import LAYOUTS, Flattener
 from meshwright.errors import CaptureError
 from meshwright.sharding.layout import Layout, whole_shape
 from meshwright.sharding.sizes import Shape

@@ -23,7 +23,11 @@ def without_repeats(ops: Iterable[Op], written: Collection[str], distinct: Colle
         if any(value.name in replaced for value in op.inputs):
             op = op.map_inputs(lambda value: replaced.get(value.name, value))
         is_pure = not (
-            op.pinned or op.draws or op.binds or op.mark or any(v.name in written for v in op.inputs)
+            op.has_side_effects
+            or op.draws
+            or op.binds
+            or op.mark
+            or any(v.name in written for v in op.inputs)
         )
         if is_pure and op.kind == "aten.reshape":
             op = op.with_args(self=reshaped.get(op.inputs[0].name, op.inputs[0]))
@@ -53,7 +57,7 @@ def without_unused(ops: list[Op], outputs: Iterable[Any]) -> list[Op]:
     used = {output.name for output in outputs if isinstance(output, Value)}
     kept = []
     for op in reversed(ops):
-        if op.pinned or op.gives_size or any(value.name in used for value in op.results):
+        if op.has_side_effects or op.gives_size or any(value.name in used for value in op.results):
             used.update(value.name for value in op.inputs)
             kept.append(op)
     return kept[::-1]

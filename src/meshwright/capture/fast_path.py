@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from meshwright.capture.patching import replaced
-from meshwright.capture.questions import needs_gradient
+from meshwright.capture.tensor_queries import needs_gradient
 
 _FORWARD = torch.nn.TransformerEncoder.forward
 _is_enabled = torch.backends.mha.get_fastpath_enabled

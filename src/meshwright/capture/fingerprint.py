@@ -21,9 +21,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshwright.capture.forwards import OWN_FORWARD
 from meshwright.capture.graph import bytes_of
-from meshwright.capture.opacity import IS_INTERNAL, SHARD, slots_of
+from meshwright.capture.object_kinds import IS_INTERNAL, SHARD, slots_of
+from meshwright.capture.own_forward import OWN_FORWARD
 
 _SCALARS = (
     type(None),

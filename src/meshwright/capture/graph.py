@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
-from meshwright.sharding.mark import Mark
+from meshwright.sharding.annotation import Annotation
 from meshwright.sharding.mesh import Axes
 from meshwright.sharding.op import Op, Value, from_name, name_of
 from meshwright.sharding.rules.losses import CLASS_LOSSES
@@ -58,7 +58,7 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
     kept: frozenset[int]
     """The outputs that go into the state only, and so need not be gathered."""
     result: Any
-    """How to build the returned structure from `outputs`; see `capture.tree`."""
+    """How to build the returned structure from `outputs`; see `capture.pytree`."""
     updates: Any
     """The objects among the arguments that the call changes, and their new contents."""
     given: tuple[tuple[Symbol | int, ...], ...]
@@ -70,7 +70,7 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
     """The value that each symbol had in the captured call."""
     written: frozenset[str]
     """The values whose memory is written in place."""
-    pins: dict[str, Mark]
+    pins: dict[str, Annotation]
     """How the user wants parameters and buffers to be stored."""
     train: bool
     trainable: frozenset[str]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-_ADAPTERS = {"transformers.modeling_utils": "meshwright.hf.capturing"}
+_ADAPTERS = {"transformers.modeling_utils": "meshwright.hf.capture_patches"}
 """By the module that a library's models need. Each has `adapting`, and is imported only if that module is."""
 
 

@@ -12,7 +12,7 @@ import torch
 
 from meshwright.capture.recorder import Recorder
 from meshwright.errors import ShardingError
-from meshwright.sharding.mark import Mark, Spec
+from meshwright.sharding.annotation import Annotation, Spec
 
 
 def bound_arguments(
@@ -50,7 +50,7 @@ def pin(
             )
         for name in names:
             given = recorder.mesh._given
-            mark = Mark.of(spec, tensors[name].shape, given, name).within(given, recorder.mesh, name)
+            mark = Annotation.of(spec, tensors[name].shape, given, name).within(given, recorder.mesh, name)
             marks[id(tensors[name])] = (tensors[name], mark)
     for tensor, mark in marks.values():
         recorder.mark(tensor, mark, in_place=True)

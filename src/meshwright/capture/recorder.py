@@ -19,9 +19,11 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_map_only
 
-from meshwright.capture.fakes import CPU, Fakes
+from meshwright.capture.decompositions import with_plain_sums
+from meshwright.capture.fake_operators import CPU, Fakes
 from meshwright.capture.frames import location
 from meshwright.capture.graph import Literal
+from meshwright.capture.graph_breaks import GraphBreaks
 from meshwright.capture.operators import (
     DROPOUTS,
     as_list,
@@ -34,12 +36,10 @@ from meshwright.capture.operators import (
     with_values,
     written_by,
 )
-from meshwright.capture.reach import Reach
-from meshwright.capture.refusals import Refusals
-from meshwright.capture.sums import with_plain_sums
+from meshwright.capture.read_tracer import ReadTracer
 from meshwright.capture.symbolic import SYMBOLIC, Symbols
 from meshwright.errors import CaptureError
-from meshwright.sharding.mark import Mark
+from meshwright.sharding.annotation import Annotation
 from meshwright.sharding.mesh import Mesh
 
 aten = torch.ops.aten
@@ -83,15 +83,15 @@ class Call:
     writes: list[Tensor] = field(default_factory=list)
     is_random: bool = False
     draws_by_shard: bool = False
-    mark: Mark | None = None
+    mark: Annotation | None = None
     chunk: int = 0
     owners: tuple[int, ...] = ()
     binds: list[tuple[Any, int, int]] = field(default_factory=list)
 
 
 class Recorder(TorchDispatchMode):
-    reach: Reach
-    refusals: Refusals
+    reach: ReadTracer
+    graph_breaks: GraphBreaks
 
     def __init__(
         self, module_paths: dict[int, str], mesh: Mesh, train: bool, fixed_sizes: bool, spreads_batch: bool
@@ -135,7 +135,7 @@ class Recorder(TorchDispatchMode):
     def tensor(self, tensor: torch.Tensor) -> Tensor:
         return self._tensors[id(self._as_fake(tensor))][1]
 
-    def mark(self, tensor: torch.Tensor, mark: Mark, in_place: bool) -> torch.Tensor:
+    def mark(self, tensor: torch.Tensor, mark: Annotation, in_place: bool) -> torch.Tensor:
         """An alias that carries an annotation. With `in_place`, `tensor` stands for it from now on."""
         return self._alias(aten.alias.default, tensor, in_place, mark)
 
@@ -170,7 +170,7 @@ class Recorder(TorchDispatchMode):
         self.batch_norm = self.batch_norm or " at ".join(filter(None, self._location()))
 
     def _alias(
-        self, operator: Any, tensor: torch.Tensor, in_place: bool, mark: Mark | None = None
+        self, operator: Any, tensor: torch.Tensor, in_place: bool, mark: Annotation | None = None
     ) -> torch.Tensor:
         source = self.tensor(tensor)
         fake = self._as_fake(tensor) if in_place else self.fakes.like(tensor)
@@ -207,13 +207,13 @@ class Recorder(TorchDispatchMode):
             dtype = torch.bool if operator is aten.is_nonzero.default else args[0].dtype
             return self.guess(self.line(), dtype)
         if may_fail_on_values(operator) and self.reach.would_catch():
-            self.refusals.refuse(f"would catch a failure of {operator._opname}, and a graph cannot", True)
+            self.graph_breaks.refuse(f"would catch a failure of {operator._opname}, and a graph cannot", True)
         if operator is aten.lift_fresh.default:
             operator = aten.clone.default
         schema = operator._schema
         named = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
         if named.get("generator") is not None:
-            self.refusals.refuse("draws from a generator of its own", True)
+            self.graph_breaks.refuse("draws from a generator of its own", True)
             named["generator"] = None
         if operator._opname in DROPOUTS and not (named["train"] and named["p"]):
             return args[0]

@@ -24,10 +24,10 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from meshwright.capture import opacity
+from meshwright.capture import object_kinds
+from meshwright.capture.change_detection import ABSENT, CHECKED_BYTES, Change, ChangeDetector
 from meshwright.capture.fingerprint import is_installed
-from meshwright.capture.opacity import INTERNAL, SHARD, is_ambient, is_constant, is_foundation
-from meshwright.capture.probes import ABSENT, CHECKED_BYTES, Change, Probes
+from meshwright.capture.object_kinds import INTERNAL, SHARD, is_ambient, is_constant, is_foundation
 
 _TORCHS = frozenset(vars(torch.nn.Module()))
 """torch's own code uses these attributes of a module, and it is not followed."""
@@ -48,7 +48,7 @@ class Snapshot:
         self.tensors: dict[str, torch.Tensor] = {}
         """Those that are not weights, by path."""
         self.opaque: dict[int, object] = {}
-        self.probes = Probes()
+        self.probes = ChangeDetector()
         self._unwatched = {id(each): each for each in unwatched}
         self._seen: dict[int, object] = {}
         self._holders: dict[int, list[str | int]] = collections.defaultdict(list)
@@ -202,7 +202,7 @@ class Snapshot:
                 self.probes.add_array(path, item)
             else:
                 self.opaque[id(item)] = item
-        elif opacity.is_transparent(kind):
+        elif object_kinds.is_transparent(kind):
             self._visit_items(item, path)
             self._visit_attributes(item, path)
         elif hasattr(kind, "__get__") or (callable(item) and hasattr(item, "__name__")):  # compiled code
@@ -263,7 +263,7 @@ class Snapshot:
             )
             self._holders[id(table)].append("_modules" if is_module else id(item))
             self._visit_table(table, path, id(item) if is_closed else None)
-        for name in opacity.slots_of(kind):
+        for name in object_kinds.slots_of(kind):
             value = self.probes.add_attribute(f"{path}.{name}", item, name)
             self._pending.append((value, f"{path}.{name}", id(item) if is_closed else name))
         self._pending.append((kind, kind.__name__, kind.__name__))

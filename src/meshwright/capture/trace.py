@@ -14,29 +14,29 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_leaves
 
-from meshwright.capture.assemble import Recording, assemble
+from meshwright.capture.autograd_functions import keeping_backwards
 from meshwright.capture.call import Arguments
-from meshwright.capture.effects import tensors_in
+from meshwright.capture.change_detection import Change
+from meshwright.capture.decompositions import cumulative_averages
+from meshwright.capture.fake_weights import fake_weights
 from meshwright.capture.fast_path import without_fast_path
-from meshwright.capture.forwards import own_forward
-from meshwright.capture.functions import keeping_backwards
 from meshwright.capture.graph import Graph
+from meshwright.capture.graph_breaks import NEEDS_VALUES, GraphBreaks, Stop, backward_hooks, side_effect
+from meshwright.capture.graph_builder import Recording, assemble
 from meshwright.capture.libraries import adapting_libraries
-from meshwright.capture.opacity import is_foundation
+from meshwright.capture.mutations import tensors_in
+from meshwright.capture.object_kinds import is_foundation
+from meshwright.capture.own_forward import own_forward
 from meshwright.capture.patching import replaced
 from meshwright.capture.pins import bound_arguments, pin
-from meshwright.capture.probes import Change
-from meshwright.capture.questions import answering, needs_gradient, was_made_to_learn
-from meshwright.capture.reach import Reach, Reads
+from meshwright.capture.pytree import Builder, Flattener, members
+from meshwright.capture.read_tracer import Reads, ReadTracer
 from meshwright.capture.recorder import Recorder, current_recorder
-from meshwright.capture.refusals import NEEDS_VALUES, Refusals, Stop, backward_hooks, side_effect
 from meshwright.capture.snapshot import Snapshot
-from meshwright.capture.stand_ins import fake_weights
-from meshwright.capture.sums import cumulative_averages
-from meshwright.capture.target import Target
-from meshwright.capture.tree import Builder, Flattener, members
+from meshwright.capture.target_device import Target
+from meshwright.capture.tensor_queries import answering, needs_gradient, was_made_to_learn
 from meshwright.errors import CaptureError, ShardingError
-from meshwright.sharding.mark import Spec
+from meshwright.sharding.annotation import Spec
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.sizes import Shape
 
@@ -81,13 +81,13 @@ class Trace:
         self._recorder = recorder = Recorder(
             self._paths, setting.mesh, setting.train, setting.fixed_sizes, setting.spreads_batch
         )
-        self.refusals = Refusals(self._paths, setting.part, setting.first_guess is not None)
-        recorder.device_type, recorder.part, recorder.refusals = (
+        self.graph_breaks = GraphBreaks(self._paths, setting.part, setting.first_guess is not None)
+        recorder.device_type, recorder.part, recorder.graph_breaks = (
             setting.device_type,
             setting.part,
-            self.refusals,
+            self.graph_breaks,
         )
-        recorder.guess = self._guess if self.refusals.is_lenient else None
+        recorder.guess = self._guess if self.graph_breaks.is_lenient else None
         self._target = Target(setting.device_type, recorder)
         self._guesses: list[str] = []
         self._sets_up = ""
@@ -105,8 +105,8 @@ class Trace:
         learners = given | dict(module.named_parameters())
         trainable = frozenset(name for name, each in learners.items() if setting.train and each.requires_grad)
         flags = {name: needs_gradient(each) for name, each in (given | weights).items()}
-        self.refusals.found += backward_hooks(self._part, setting.part) if setting.train else ()
-        self.refusals.raise_first()
+        self.graph_breaks.found += backward_hooks(self._part, setting.part) if setting.train else ()
+        self.graph_breaks.raise_first()
         with (
             torch.inference_mode(),
             fake_weights(module, self._recorder, setting.whole_shapes or {}, setting.originals) as fakes,
@@ -120,7 +120,7 @@ class Trace:
                 kept_whole = self._classified_weights(weights)
                 self._settle_assignments()
                 self._refuse_what_is_lost(result)
-                self.refusals.raise_first()
+                self.graph_breaks.raise_first()
                 graph = self._assemble(recording, builder, contents, result, is_complete)
             except BaseException:
                 self.changed = self.snapshot.changes_by(self._reads.names)
@@ -179,8 +179,13 @@ class Trace:
                 if not hasattr(tensor.data, name)
             )
             unknown |= dict.fromkeys(own, tensor)
-        self._reach = self._recorder.reach = Reach(
-            self.snapshot, self._reads, self.refusals, not setting.fixed_sizes, setting.expendable, unknown
+        self._reach = self._recorder.reach = ReadTracer(
+            self.snapshot,
+            self._reads,
+            self.graph_breaks,
+            not setting.fixed_sizes,
+            setting.expendable,
+            unknown,
         )
 
     def _call(self, args: Any, kwargs: Any, flags: Mapping[str, bool]) -> tuple[bool, Any]:
@@ -211,7 +216,7 @@ class Trace:
                     result = forward(*args, **kwargs)
             except (Stop, Exception) as error:
                 failure = error
-        self.refusals.weigh(self._reach.caught, failure)
+        self.graph_breaks.weigh(self._reach.caught, failure)
         return failure is None, result
 
     @contextlib.contextmanager
@@ -228,7 +233,7 @@ class Trace:
             yield
 
     def _guess(self, line: str, dtype: torch.dtype) -> Any:
-        self.refusals.refuse(NEEDS_VALUES, len(self._guesses) < _MOST_GUESSES)
+        self.graph_breaks.refuse(NEEDS_VALUES, len(self._guesses) < _MOST_GUESSES)
         self._guesses.append(line)
         truth = self._guesses.count(line) % 2 == self._setting.first_guess
         return truth if dtype == torch.bool else 1.0 if dtype.is_floating_point else 1
@@ -269,9 +274,9 @@ class Trace:
             is_first_use = not (is_view or isinstance(old, torch.Tensor))
             if is_first_use and (is_tensor or path.startswith("self.")):
                 self._sets_up = self._sets_up or path
-            if self.refusals.is_lenient or (is_tensor and (not is_derived or recorder.knows(old))):
+            if self.graph_breaks.is_lenient or (is_tensor and (not is_derived or recorder.knows(old))):
                 owner = max((each for each in prefixes if path.startswith(each)), key=len, default="")
-                self.refusals.add(prefixes.get(owner, self._setting.part), side_effect(path))
+                self.graph_breaks.add(prefixes.get(owner, self._setting.part), side_effect(path))
 
     def _refuse_what_is_lost(self, result: Any) -> None:
         train, part = self._setting.train, self._setting.part
@@ -281,12 +286,12 @@ class Trace:
             if tensor.requires_grad and (train or is_expected):
                 what = f"forward uses a tensor of shape {list(tensor.shape)} that needs a gradient"
                 remedy = "To capture it, register it as a parameter, or pass it in"
-                self.refusals.add(part, CaptureError(f"{what} and is not the model's. {remedy}."))
+                self.graph_breaks.add(part, CaptureError(f"{what} and is not the model's. {remedy}."))
         leaves = [each for each in tree_leaves(result) if isinstance(each, fake_tensor.FakeTensor)]
         for name in sorted(self._reach.stores.intersection(name for each in leaves for name in vars(each))):
-            self.refusals.add(part, CaptureError(f"forward sets `{name}` on a tensor that it returns."))
+            self.graph_breaks.add(part, CaptureError(f"forward sets `{name}` on a tensor that it returns."))
         if any(was_made_to_learn(each) and not self._recorder.tensor(each).learns for each in leaves):
-            self.refusals.add(
+            self.graph_breaks.add(
                 part, CaptureError("forward returns a tensor that it has made to need a gradient.")
             )
 
@@ -301,7 +306,7 @@ class Trace:
         self, recording: Recording, builder: Builder, contents: list[Any], result: Any, is_complete: bool
     ) -> Graph:
         recorder, arguments = self._recorder, self._arguments
-        if self.refusals.is_lenient:
+        if self.graph_breaks.is_lenient:
             used = set(tensors_in(arg for call in recorder.calls for arg in call.args.values()))
             ends = [each for call in recorder.calls for each in tensors_in(call.outputs) if each not in used]
             loss = recorder.tensor(loss) if is_complete and recorder.knows(loss := loss_in(result)) else None
@@ -309,7 +314,7 @@ class Trace:
             try:
                 return assemble(recording, ends, range(0), ("plain", None), (), index)
             except CaptureError as error:
-                self.refusals.add(self._setting.part, error)
+                self.graph_breaks.add(self._setting.part, error)
                 recorder.calls.clear()
                 return assemble(recording, [], range(0), ("plain", None), (), None)
         flat = Flattener(for_result=True, is_on_host=self._target.is_on_host)

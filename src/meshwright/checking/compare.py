@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from meshwright.capture.copying import copy_sharing
 from meshwright.capture.graph import Graph
+from meshwright.capture.model_copy import copy_sharing
 from meshwright.errors import MeshwrightError
 
 _TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-3, "complex64": 1e-3}

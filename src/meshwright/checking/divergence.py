@@ -10,14 +10,14 @@ import torch
 
 from meshwright.capture.branches import run_op
 from meshwright.checking.compare import backward, relative_error
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.distributed.world import World
+from meshwright.lowering.autograd_collectives import DifferentiableGroup
 from meshwright.lowering.codegen import generate
-from meshwright.lowering.gradients import DifferentiableGroup
 from meshwright.lowering.localize import localize
-from meshwright.planning.placed import Choice, Placed
+from meshwright.planning.mutations import tied_inputs
+from meshwright.planning.placed_graph import Choice, PlacedGraph
 from meshwright.planning.plan import Plan
-from meshwright.planning.writes import tied_inputs
 from meshwright.sharding.dist_op import DistOp
 from meshwright.sharding.layout import is_whole, replicated
 from meshwright.sharding.op import Op, Value
@@ -61,7 +61,7 @@ def _error(
         train=True,
     )
     choices = (*((layout, layout) for layout in tied.values()), choice)
-    alone = Placed(graph, {value.name: replicated(mesh) for value in operands}, choices)
+    alone = PlacedGraph(graph, {value.name: replicated(mesh) for value in operands}, choices)
 
     def results(world: World | None) -> list[torch.Tensor]:
         own: dict[str, Any] = {

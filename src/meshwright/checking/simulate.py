@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import torch
 
-from meshwright.capture.tree import Builder, Flattener
-from meshwright.checking.threads import run_ranks
+from meshwright.capture.pytree import Builder, Flattener
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.distributed.world import World
 from meshwright.planning.plan import Plan
 from meshwright.runtime.parallelize import parallelize_in

@@ -8,20 +8,21 @@ from typing import Any
 
 import torch
 
-from meshwright.capture.copying import copy_sharing
-from meshwright.capture.tree import Flattener
+from meshwright.capture.model_copy import copy_sharing
+from meshwright.capture.pytree import Flattener
 from meshwright.checking.compare import backward, relative_error, rounding_floors, tolerance
 from meshwright.checking.divergence import first_divergence
 from meshwright.checking.simulate import copy_of_call, whole_inputs
-from meshwright.checking.threads import run_ranks
+from meshwright.distributed.thread_world import run_ranks
 from meshwright.distributed.world import World
 from meshwright.planning.plan import Plan, as_module
 from meshwright.planning.plan import plan as make_plan
+from meshwright.runtime.engine import EngineConfig
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.parallelize import parallelize_in, require_values
-from meshwright.runtime.shard import shard_in
 from meshwright.sharding.dist_op import DistOp
 from meshwright.sharding.mesh import Mesh
+from meshwright.weights.shard import shard_in
 
 
 @dataclass(frozen=True)
@@ -94,12 +95,12 @@ def verify_plan(
     scale = max((float(each.abs().max()) for each in gradients.values() if each.numel()), default=0.0)
 
     floors = [0.0] * len(outputs)
+    config = EngineConfig(splits_dropout=False)  # to draw the numbers that one device draws
 
     def compare(world: World) -> tuple[float, float, Any]:
         own = copy_of_call(args, kwargs)
-        split = parallelize_in(world, module, own[0], own[1], None, plan, {"train": True})
+        split = parallelize_in(world, module, own[0], own[1], None, plan, {"train": True}, config=config)
         engine = engine_of(split)
-        engine.seeds = False  # to draw the numbers that one device draws
         own_outputs, own_gradients = run(split, own)
         errors = [relative_error(*each) for each in zip(own_outputs, outputs, floors, strict=True)]
         # A gradient that is zero but for rounding is measured against the others.

@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from meshwright.cli.options import AsJson
-from meshwright.units import format_bytes
+from meshwright.support.units import format_bytes
 
 if TYPE_CHECKING:
     from meshwright.devices import Device, Listing

@@ -10,10 +10,10 @@ import typer
 
 from meshwright.cli.options import AsJson
 from meshwright.errors import MeshwrightError
-from meshwright.text import printable
+from meshwright.support.text import printable
 
 if TYPE_CHECKING:
-    from meshwright.doctor.check import Check
+    from meshwright.doctor.result import Check
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 
@@ -28,7 +28,7 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Exercise each device and a collective; say what is broken and how to mend it."""
-    from meshwright.doctor.examine import examine
+    from meshwright.doctor.checks import examine
 
     if not 0 < timeout < math.inf:
         raise MeshwrightError(f"--timeout {timeout:g} is not a positive number of seconds. Try 60.")

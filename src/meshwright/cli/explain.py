@@ -14,7 +14,7 @@ import typer
 
 from meshwright.cli.options import AsJson
 from meshwright.errors import MeshwrightError
-from meshwright.text import printable
+from meshwright.support.text import printable
 
 if TYPE_CHECKING:
     from meshwright.diagnose.scan import Scan
@@ -35,7 +35,7 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Turn an error code or a log into a cause and a remedy."""
-    from meshwright.diagnose import wording
+    from meshwright.diagnose import formatting
     from meshwright.diagnose.codes import Code, look_up, look_up_all
     from meshwright.diagnose.scan import Scan
 
@@ -63,16 +63,16 @@ def explain(
 
     if as_json:
         document = {
-            "codes": [wording.code_data(code) for code in codes],
-            "findings": [wording.finding_data(finding) for finding in scan.findings()],
+            "codes": [formatting.code_data(code) for code in codes],
+            "findings": [formatting.finding_data(finding) for finding in scan.findings()],
             "lines": scan.lines,
             "omitted": scan.omitted,
         }
         print(json.dumps(document, indent=2))
     elif codes:
-        print("\n\n".join(map(wording.describe_code, codes)))
+        print("\n\n".join(map(formatting.describe_code, codes)))
     else:
-        print(wording.describe_findings(scan.findings(), scan.lines, scan.omitted))
+        print(formatting.describe_findings(scan.findings(), scan.lines, scan.omitted))
 
 
 def _stdin() -> io.BufferedReader:

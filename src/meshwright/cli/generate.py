@@ -64,7 +64,7 @@ def generate(
     """Split a model over the devices here and stream its answer."""
     from meshwright import launch
     from meshwright.hf.request import Request
-    from meshwright.units import parse_bytes
+    from meshwright.support.units import parse_bytes
 
     axes = parse_axes(mesh, workers) if mesh else None
     if any(math.isnan(number) for number in (temperature or 0, top_p or 0)) or "" in (stop or ()):

@@ -14,11 +14,11 @@ from typer import Argument, Option
 
 from meshwright.cli import options as shared
 from meshwright.errors import MeshwrightError
-from meshwright.text import printable
+from meshwright.support.text import printable
 
 if TYPE_CHECKING:
+    from meshwright.kernels.build_result import Outcome
     from meshwright.kernels.inventory import Inventory
-    from meshwright.kernels.outcome import Outcome
     from meshwright.kernels.programs import RankProgram
     from meshwright.kernels.targets import Target
     from meshwright.planning.plan import Plan
@@ -51,14 +51,14 @@ def list_kernels(
     as_json: shared.AsJson = False,
 ) -> None:
     """Show the distinct kernels of all ranks, and the operators that have none. Needs no device."""
-    from meshwright.kernels import views
+    from meshwright.report import kernel_listing
 
     loaded, chosen, programs, mode = _open(plan, target, format_mode, False)
     inventory = _inventory(programs, chosen, mode)
     if as_json:
-        print(json.dumps(_about(chosen, mode) | views.inventory_json(inventory)))
+        print(json.dumps(_about(chosen, mode) | kernel_listing.inventory_json(inventory)))
     else:
-        _show(views.inventory_lines(inventory, chosen, mode, loaded._placed.graph.train))
+        _show(kernel_listing.inventory_lines(inventory, chosen, mode, loaded._placed.graph.train))
 
 
 @app.command()
@@ -94,8 +94,9 @@ def build(
     ] = False,
 ) -> None:
     """Build the kernels into the cache, before a job holds its devices. Needs no weights."""
-    from meshwright import cache, devices
-    from meshwright.kernels import views
+    from meshwright import devices
+    from meshwright.report import kernel_listing
+    from meshwright.support import cache
 
     with contextlib.redirect_stdout(sys.stderr):  # what a model or a compiler prints is no result
         if not os.path.isdir(plan) and (os.path.exists(plan) or plan.lower().endswith(".json")):
@@ -108,15 +109,17 @@ def build(
             hub = {"revision": revision, "local_files_only": offline}
             chosen, axes, ranks = _job_of(target, workers, mesh)
             os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-            from meshwright.hf.rehearsal import ConfigOnly, rehearse
+            from meshwright.hf.dry_run import ConfigOnly, programs_of_generate
 
             model, mode = ConfigOnly(os.path.expanduser(plan), hub, trust_remote_code), "plain"
-            programs = rehearse(model, chosen.kind, axes, ranks, dtype=dtype, strategy=strategy or "auto")
+            programs = programs_of_generate(
+                model, chosen.kind, axes, ranks, dtype=dtype, strategy=strategy or "auto"
+            )
         inventory, tools = None, list["Outcome"]()
         if chosen.kind == "ascend":
-            from meshwright.kernels.ascend import library, package
+            from meshwright.kernels.ascend import op_library, package
 
-            installed = None if inputs_only else library.find_library(chosen.soc, _say)
+            installed = None if inputs_only else op_library.find_library(chosen.soc, _say)
             inventory = _inventory(programs, chosen, mode)
             kernels = [use.what for use in inventory.kernels]
             folder = (output or package.default_folder(kernels, chosen.soc)).expanduser().absolute()
@@ -132,10 +135,12 @@ def build(
             folder = cache.folder()
             outcomes = prebuild.prebuild(programs, prebuild.devices_for(chosen.kind), _report)
     if as_json:
-        print(json.dumps(_about(chosen, mode) | views.build_json(outcomes, tools, inventory, folder)))
+        print(
+            json.dumps(_about(chosen, mode) | kernel_listing.build_json(outcomes, tools, inventory, folder))
+        )
     else:
-        _show(views.build_lines(outcomes, tools, inventory, folder, chosen))
-    raise typer.Exit(1 if views.has_failed([*outcomes, *tools]) else 0)
+        _show(kernel_listing.build_lines(outcomes, tools, inventory, folder, chosen))
+    raise typer.Exit(1 if kernel_listing.has_failed([*outcomes, *tools]) else 0)
 
 
 @app.command()
@@ -144,9 +149,9 @@ def check(
     as_json: shared.AsJson = False,
 ) -> None:
     """Validate a kernel request, and show the call that it stands for."""
-    from meshwright.kernels import views
-    from meshwright.kernels.ascend.document import InvalidDocument, name_of, read_json
-    from meshwright.kernels.ascend.recognise import recognise
+    from meshwright.kernels.ascend.file_types import recognise
+    from meshwright.kernels.ascend.json_validation import InvalidDocument, name_of, read_json
+    from meshwright.report import kernel_listing
 
     try:
         finding = recognise(read_json(file), name_of(file))
@@ -156,9 +161,9 @@ def check(
             print(json.dumps({"ok": False, "errors": [{"path": at, "message": what} for at, what in faults]}))
         raise
     if as_json:
-        print(json.dumps(views.finding_json(finding)))
+        print(json.dumps(kernel_listing.finding_json(finding)))
     else:
-        _show(views.finding_lines(finding))
+        _show(kernel_listing.finding_lines(finding))
 
 
 def _open(
@@ -227,7 +232,7 @@ def _about(target: "Target", mode: str) -> dict[str, Any]:
 
 
 def _report(outcome: "Outcome") -> None:
-    from meshwright.kernels.views import outcome_line
+    from meshwright.report.kernel_listing import outcome_line
 
     if outcome.status != "cached":
         _say(outcome_line(outcome))

@@ -47,12 +47,12 @@ def load(
         return Subject(name, *_checked(_call(Path(file).expanduser(), function), name))
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from meshwright.hf import example
+    from meshwright.hf import example_inputs
     from meshwright.hf.model import STATE
     from meshwright.hf.repository import Repository
 
     repository = Repository(os.path.expanduser(name), {}, trust_remote_code)
-    build = example.to_verify if with_weights else example.to_plan
+    build = example_inputs.to_verify if with_weights else example_inputs.to_plan
     built = build(repository, batch or default_batch, seq, dtype, train)
     return Subject(f"{name} ({built.description})", built.model, (), built.kwargs, STATE)
 

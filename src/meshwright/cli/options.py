@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from meshwright.errors import MeshwrightError
-from meshwright.units import parse_bytes
+from meshwright.support.units import parse_bytes
 
 SIZES, SPLITTING, TRAINING = "The call (for a hub name or a folder)", "Splitting", "Training"
 

@@ -67,7 +67,7 @@ def plan(
 ) -> None:
     """Say whether a model fits, how to split it and how fast it will be. Needs no device and no weights."""
     from meshwright.cli import models
-    from meshwright.progress import Progress
+    from meshwright.support.progress import Progress
 
     axes = shared.parse_axes(mesh)
     options = shared.planning_options(
@@ -143,7 +143,7 @@ def _search(subject: "Subject", axes: dict[str, int], options: dict[str, Any]) -
 
 
 def _document(summary: "Summary") -> dict[str, Any]:
-    from meshwright.report.words import fits
+    from meshwright.report.wording import fits
 
     keys = ("peak_bytes", "param_bytes", "limit_bytes", "step_seconds", "communication_seconds", "notes")
     return {"fits": fits(summary), "device_type": summary.device_type} | {

@@ -11,7 +11,7 @@ from typer import Option
 
 from meshwright.cli import options as shared
 from meshwright.errors import MeshwrightError
-from meshwright.text import printable
+from meshwright.support.text import printable
 
 
 def verify(
@@ -39,7 +39,7 @@ def verify(
     """Run every rank's program in this process and compare with one device. Exits with 1 if they differ."""
     import meshwright as mw
     from meshwright.cli import models
-    from meshwright.progress import Progress
+    from meshwright.support.progress import Progress
 
     if mesh is not None:
         axes = shared.parse_axes(mesh, workers)

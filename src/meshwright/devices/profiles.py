@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import msgspec
 
 from meshwright.errors import DeviceError, MeshwrightError
-from meshwright.units import parse_bytes
+from meshwright.support.units import parse_bytes
 
 _Rate = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from meshwright.diagnose import codes
 from meshwright.diagnose.catalogue import Failure, Phrase
 from meshwright.diagnose.codes import Code
-from meshwright.text import printable
+from meshwright.support.text import printable
 
 CODE_CONTEXT = (
     r"(?:code|ret|retval|result|status|err|error|errno|return|returned|failed|with)(?: is)?[ :=\[(\"']{0,4}"

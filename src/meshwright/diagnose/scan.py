@@ -6,7 +6,7 @@ import io
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from meshwright.diagnose import reading, sieve
+from meshwright.diagnose import prefilter, reading
 from meshwright.diagnose.catalogue import Phrase
 from meshwright.diagnose.findings import Finding
 from meshwright.diagnose.lines import Line, outer_writer, read_line, writer_of
@@ -86,11 +86,11 @@ class Scan:
             self.short_text = None
 
     def _read_block(self, block: bytes) -> None:
-        shapes = sieve.shapes(block)
-        suspects = sieve.sift(shapes)
+        shapes = prefilter.shapes(block)
+        suspects = prefilter.sift(shapes)
         if not (suspects or self._tracebacks or self._wanted):
             return
-        spans = {shape: sieve.telling_spans(shape) for shape in suspects if len(shape) <= _WINDOW_BYTES}
+        spans = {shape: prefilter.telling_spans(shape) for shape in suspects if len(shape) <= _WINDOW_BYTES}
         position, end, counted = self.lines + 1, -1, 0
         for shape in shapes:
             start, end = end + 1, end + 1 + len(shape)
@@ -131,7 +131,7 @@ class Scan:
 
     def _read_long_line(self, line: bytes, position: int) -> None:
         for window in reading.windows(line, _WINDOW_BYTES):
-            candidates = next(iter(sieve.sift(sieve.shapes(window)).values()), None)
+            candidates = next(iter(prefilter.sift(prefilter.shapes(window)).values()), None)
             self._read_line(window.decode(errors="replace"), candidates, position)
 
     def _read_line(self, text: str, candidates: Sequence[Phrase] | None, position: int) -> None:

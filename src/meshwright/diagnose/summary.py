@@ -4,7 +4,7 @@ import signal
 from collections.abc import Sequence
 
 from meshwright.diagnose.outcome import Outcome, findings_in
-from meshwright.units import format_bytes
+from meshwright.support.units import format_bytes
 
 # Of these failures the launcher knows more than any text can tell.
 _KNOWN_BETTER = ("shared-memory", "killed", "peer-gone", "rank-error", "stopped", "aborted")
@@ -60,7 +60,7 @@ def _fate(outcome: Outcome, cause: Outcome) -> str:
 
 def explained(text: str, but: Sequence[str] = ()) -> list[str]:
     """What `meshwright explain` knows of the first cause in one process's words, as one message or none."""
-    from meshwright.diagnose.wording import explanation
+    from meshwright.diagnose.formatting import explanation
 
     for finding in findings_in(text):
         if finding.standing != "warning" and (lines := explanation(finding)):

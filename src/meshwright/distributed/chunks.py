@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from meshwright.lowering.group import Deal, extents, stretches
+from meshwright.lowering.group import Partition, extents, sections
 
 
 class Chunk(NamedTuple):
@@ -38,31 +38,33 @@ def boxes(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
         yield (*(slice(at, at + 1) for at in outer), slice(start, start + step))
 
 
-def pieces(whole: Tensor, deal: Deal) -> list[Sequence[Tensor]]:
-    """For each stretch, a view of each rank's piece. The deal's dim becomes two: `outer`, and the piece."""
-    dim, _, widths, shares = deal
+def pieces(whole: Tensor, partition: Partition) -> list[Sequence[Tensor]]:
+    """For each section, a view of each rank's piece. The partition's dim becomes `outer` and the piece."""
+    dim, _, widths, shares = partition
     return [
-        stretch.split_with_sizes([share * width for share in shares], dim + 1)
-        for stretch, width in zip(stretches(whole, deal, sum(shares)), widths)
+        section.split_with_sizes([share * width for share in shares], dim + 1)
+        for section, width in zip(sections(whole, partition, sum(shares)), widths)
     ]
 
 
-def scattering(whole: Tensor, result: Tensor, deal: Deal, index: int, most: int) -> Iterator[Chunk]:
+def scattering(whole: Tensor, result: Tensor, partition: Partition, index: int, most: int) -> Iterator[Chunk]:
     """A reduce-scatter, in pieces of at most `most` elements."""
-    for sent, own in zip(pieces(whole, deal), stretches(result, deal, deal[3][index])):
+    for sent, own in zip(pieces(whole, partition), sections(result, partition, partition[3][index])):
         yield from _chunks(sent, [own], most)
 
 
-def swapping(shard: Tensor, result: Tensor, have: Deal, want: Deal, index: int, most: int) -> Iterator[Chunk]:
+def swapping(
+    shard: Tensor, result: Tensor, have: Partition, want: Partition, index: int, most: int
+) -> Iterator[Chunk]:
     """An all-to-all, in pieces of at most `most` elements."""
     inner = (have[0] + (have[0] > want[0]), *have[1:])
-    for parts, own in zip(pieces(shard, want), stretches(result, want, want[3][index])):
-        sent = zip(*(stretches(part, inner, have[3][index]) for part in parts))
+    for parts, own in zip(pieces(shard, want), sections(result, want, want[3][index])):
+        sent = zip(*(sections(part, inner, have[3][index]) for part in parts))
         for each, received in zip(sent, pieces(own, inner)):
             yield from _chunks(each, received, most)
 
 
-def swapped_shape(shape: Sequence[int], have: Deal, want: Deal, index: int) -> tuple[int, ...]:
+def swapped_shape(shape: Sequence[int], have: Partition, want: Partition, index: int) -> tuple[int, ...]:
     return resized(resized(shape, have[0], sum(extents(have))), want[0], extents(want)[index])
 
 

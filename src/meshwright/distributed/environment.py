@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from meshwright.errors import LaunchError
 from meshwright.launch import network
-from meshwright.launch.tasks import JOINED, Task, current_task, number, settings
+from meshwright.launch.scheduler_tasks import JOINED, Task, current_task, number, settings
 
 _CONTRACT = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _ALONE = "To run this process by itself, set WORLD_SIZE=1."

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from meshwright.lowering.group import Deal, Group, Parcel
+from meshwright.lowering.group import Group, Parcel, Partition
 
 
 class HostGroup(Group):
@@ -22,13 +22,13 @@ class HostGroup(Group):
     def all_gather(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> list[Tensor]:
         return [each.to(tensor.device) for each in self.inner.all_gather(tensor.cpu(), dim, sizes)]
 
-    def gather(self, tensor: Tensor, deal: Deal) -> Tensor:
-        return self.inner.gather(tensor.cpu(), deal).to(tensor.device)
+    def gather(self, tensor: Tensor, partition: Partition) -> Tensor:
+        return self.inner.gather(tensor.cpu(), partition).to(tensor.device)
 
-    def reduce_scatter(self, tensor: Tensor, deal: Deal) -> Tensor:
-        return self.inner.reduce_scatter(tensor.cpu(), deal).to(tensor.device)
+    def reduce_scatter(self, tensor: Tensor, partition: Partition) -> Tensor:
+        return self.inner.reduce_scatter(tensor.cpu(), partition).to(tensor.device)
 
-    def all_to_all(self, tensor: Tensor, have: Deal, want: Deal) -> Tensor:
+    def all_to_all(self, tensor: Tensor, have: Partition, want: Partition) -> Tensor:
         return self.inner.all_to_all(tensor.cpu(), have, want).to(tensor.device)
 
     def broadcast(self, tensor: Tensor, owner: int, shape: Sequence[int]) -> Tensor:

@@ -22,14 +22,14 @@ from torch.distributed.rendezvous import rendezvous
 from meshwright import devices
 from meshwright.devices import host
 from meshwright.distributed import environment, shm
-from meshwright.distributed.absence import Absence
 from meshwright.distributed.barrier import roll_call
-from meshwright.distributed.choice import GLOO, Member, choose
+from meshwright.distributed.desync import DesyncDetector
+from meshwright.distributed.gloo_logging import without_gloo_report
 from meshwright.distributed.host_group import HostGroup
-from meshwright.distributed.leaving import leave_at_exit
+from meshwright.distributed.library_selection import GLOO, Member, choose
 from meshwright.distributed.process_group import Alone, BackendGroup
-from meshwright.distributed.quiet import without_gloo_report
 from meshwright.distributed.shm_group import SharedGroup
+from meshwright.distributed.shutdown import leave_at_exit
 from meshwright.distributed.world import World, exchange
 from meshwright.errors import DeviceError, LaunchError
 from meshwright.launch.network import is_loopback
@@ -106,7 +106,7 @@ class Job(World):
                 self.control = BackendGroup(dist.new_group(backend=GLOO), everyone)
         if self.size > 1:
             store = dist.distributed_c10d._get_default_store()
-            self._absence = Absence(store, self.rank, self.size, self.device.type == "cpu")
+            self._absence = DesyncDetector(store, self.rank, self.size, self.device.type == "cpu")
         members = members or _decoded(self.exchange(msgspec.json.encode(own)))
         self._places, self.collectives = [each.place for each in members], choose(members)
         self.library = self.collectives.library
@@ -131,7 +131,7 @@ class Job(World):
         shares = [each for (each,) in self.numbers(free // self._places.count(self._places[self.rank]))]
         return shares if min(shares) >= 0 else None
 
-    def attend(self, call: str, seconds: float) -> None:
+    def require_all_ranks(self, call: str, seconds: float) -> None:
         if self.size > 1:
             roll_call(dist.distributed_c10d._get_default_store(), self.rank, self.size, call, seconds)
 

@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshwright.distributed import chunks
+from meshwright.distributed.c10d import Library, Works, wait
 from meshwright.distributed.chunks import Chunk, packed, resized
-from meshwright.distributed.library import Library, Works, wait
-from meshwright.lowering.group import Deal, Group, Parcel, extents, flatten, join, stretches, unflatten
+from meshwright.lowering.group import Group, Parcel, Partition, extents, flatten, join, sections, unflatten
 from meshwright.sharding.staging import AT_ONCE_BYTES, staging_bytes
 
 T = TypeVar("T")
@@ -50,17 +50,17 @@ class BackendGroup(Group):
     def all_gather(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> list[Tensor]:
         return self._all_gather(tensor, dim, sizes, False)()
 
-    def gather(self, tensor: Tensor, deal: Deal) -> Tensor:
-        return self._gather(tensor, deal, False)()
+    def gather(self, tensor: Tensor, partition: Partition) -> Tensor:
+        return self._gather(tensor, partition, False)()
 
-    def start_gather(self, tensor: Tensor, deal: Deal) -> Callable[[], Tensor]:
-        return self._gather(tensor, deal, True)
+    def start_gather(self, tensor: Tensor, partition: Partition) -> Callable[[], Tensor]:
+        return self._gather(tensor, partition, True)
 
-    def reduce_scatter(self, tensor: Tensor, deal: Deal) -> Tensor:
-        return self._reduce_scatter(tensor, deal, False)()
+    def reduce_scatter(self, tensor: Tensor, partition: Partition) -> Tensor:
+        return self._reduce_scatter(tensor, partition, False)()
 
-    def start_reduce_scatter(self, tensor: Tensor, deal: Deal) -> Callable[[], Tensor]:
-        return self._reduce_scatter(tensor, deal, True)
+    def start_reduce_scatter(self, tensor: Tensor, partition: Partition) -> Callable[[], Tensor]:
+        return self._reduce_scatter(tensor, partition, True)
 
     def broadcast(self, tensor: Tensor, owner: int, shape: Sequence[int]) -> Tensor:
         result = tensor.new_empty(tuple(shape))
@@ -70,7 +70,7 @@ class BackendGroup(Group):
             self._library.broadcast(result, owner, False)
         return result
 
-    def all_to_all(self, tensor: Tensor, have: Deal, want: Deal) -> Tensor:
+    def all_to_all(self, tensor: Tensor, have: Partition, want: Partition) -> Tensor:
         result = tensor.new_empty(chunks.swapped_shape(tensor.shape, have, want, self.index))
         widest = resized(result.shape, want[0], max(extents(want)))
         piece = math.prod(resized(widest, have[0], max(extents(have))))
@@ -126,21 +126,21 @@ class BackendGroup(Group):
             tensor = slots[self._library.positions[self.index]]
         return _after(self._library.all_gather(slots, tensor, background), pieces)
 
-    def _gather(self, tensor: Tensor, deal: Deal, background: bool) -> Callable[[], Tensor]:
-        (dim, outer, widths, shares), sizes, library = deal, extents(deal), self._library
+    def _gather(self, tensor: Tensor, partition: Partition, background: bool) -> Callable[[], Tensor]:
+        (dim, outer, widths, shares), sizes, library = partition, extents(partition), self._library
         shape, grid = resized(tensor.shape, dim, sum(sizes)), (*tensor.shape[:dim], outer)
         runs, nbytes = math.prod(grid) * len(widths), math.prod(shape) * tensor.itemsize
         is_one_call = runs == 1 and library.is_even(shares) and not library.copies
         if not nbytes or (not is_one_call and nbytes // sum(sizes) * max(sizes) * self.size <= AT_ONCE_BYTES):
             finish = self._all_gather(tensor, dim, sizes, background)
-            return lambda: join(finish(), deal)
+            return lambda: join(finish(), partition)
         whole = tensor.new_empty(shape)
         if is_one_call and tensor.is_contiguous():
             return _after(library.all_gather(whole, tensor, background), whole)
         works: Works = []
         height = staging_bytes(nbytes, nbytes) * math.prod(grid) // nbytes
         if height < 2 or runs <= math.prod(grid) // height:
-            for result, own, counts in _runs(whole, tensor, deal, self.index):
+            for result, own, counts in _runs(whole, tensor, partition, self.index):
                 works += library.gather_into(result, own, counts, background)
             return _after(works, whole)
         # A band of rows arrives rank by rank in its own place, so that no buffer is held while it travels.
@@ -158,8 +158,8 @@ class BackendGroup(Group):
 
         return rearranged
 
-    def _reduce_scatter(self, tensor: Tensor, deal: Deal, background: bool) -> Callable[[], Tensor]:
-        (dim, outer, widths, shares), sizes, library = deal, extents(deal), self._library
+    def _reduce_scatter(self, tensor: Tensor, partition: Partition, background: bool) -> Callable[[], Tensor]:
+        (dim, outer, widths, shares), sizes, library = partition, extents(partition), self._library
         result = tensor.new_empty(resized(tensor.shape, dim, sizes[self.index]))
         piece = math.prod(resized(tensor.shape, dim, max(sizes)))
         sums = tensor.dtype in library.dtypes and not library.copies
@@ -167,10 +167,10 @@ class BackendGroup(Group):
         runs = math.prod(tensor.shape[:dim]) * outer * len(widths)
         if piece and library.scatters(shares, tensor.dtype) and runs <= -(-piece // room) * len(widths):
             works: Works = []
-            for terms, own, counts in _runs(tensor, result, deal, self.index):
+            for terms, own, counts in _runs(tensor, result, partition, self.index):
                 works += library.scatter_from(own, terms.contiguous(), counts, background)
             return _after(works, result)
-        parts = chunks.scattering(tensor, result, deal, self.index, room)
+        parts = chunks.scattering(tensor, result, partition, self.index, room)
         return self._staged(parts, result, room, sums, background)
 
     def _staged(
@@ -223,23 +223,27 @@ def _counts(whole: Tensor, shares: Sequence[int]) -> list[int]:
     return [whole.numel() // sum(shares) * share for share in shares]
 
 
-def _runs(whole: Tensor, shard: Tensor, deal: Deal, index: int) -> Iterable[tuple[Tensor, Tensor, list[int]]]:
+def _runs(
+    whole: Tensor, shard: Tensor, partition: Partition, index: int
+) -> Iterable[tuple[Tensor, Tensor, list[int]]]:
     """Each view of `whole` in which the pieces lie end to end, this rank's piece, and all their sizes."""
-    dim, _, _, shares = deal
-    for stretch, own in zip(stretches(whole, deal, sum(shares)), stretches(shard, deal, shares[index])):
-        for at in itertools.product(*map(range, stretch.shape[: dim + 1])):
-            yield (run := stretch[at]), own[at], _counts(run, shares)
+    dim, _, _, shares = partition
+    for section, own in zip(
+        sections(whole, partition, sum(shares)), sections(shard, partition, shares[index])
+    ):
+        for at in itertools.product(*map(range, section.shape[: dim + 1])):
+            yield (run := section[at]), own[at], _counts(run, shares)
 
 
-def _interleave(band: Tensor, buffer: Tensor, deal: Deal) -> None:
+def _interleave(band: Tensor, buffer: Tensor, partition: Partition) -> None:
     """Joins the ranks' pieces, which lie one after the other in the band's own memory."""
-    dim, _, widths, shares = deal
+    dim, _, widths, shares = partition
     arrived = packed(buffer, band).copy_(band).view(-1).split_with_sizes(_counts(band, shares))
     by_rank = [
         piece.view(resized(band.shape, dim, size)).split_with_sizes([share * each for each in widths], dim)
-        for piece, size, share in zip(arrived, extents(deal), shares)
+        for piece, size, share in zip(arrived, extents(partition), shares)
     ]
-    torch.cat([each for stretch in zip(*by_rank) for each in stretch], dim, out=band)
+    torch.cat([each for section in zip(*by_rank) for each in section], dim, out=band)
 
 
 class Alone(Group):

@@ -18,7 +18,7 @@ from typing import IO
 import psutil
 
 from meshwright.errors import DeviceError, RankError
-from meshwright.units import format_bytes
+from meshwright.support.units import format_bytes
 
 FOLDER = "/dev/shm"
 SLOT_BYTES = 1 << 20
@@ -36,8 +36,8 @@ class Peer(ctypes.Structure):
     )
 
 
-class Board(ctypes.Structure):
-    """Shared with the C code in backends/cpu/c/meetings.c, as `Peer` is."""
+class Mailbox(ctypes.Structure):
+    """Shared with the C code in backends/cpu/c/all_reduce.c, as `Peer` is."""
 
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("turn", "heard", "size", "index", "spins")),
@@ -114,8 +114,8 @@ class Segment:
             )
             for each in range(size)
         ]
-        self.board = Board(size=size, index=index, spins=spins, peers=(Peer * size)(*everyone))
-        """Holds the turn, and lets a tape take part in meetings."""
+        self.mailbox = Mailbox(size=size, index=index, spins=spins, peers=(Peer * size)(*everyone))
+        """Says which slot is in use, and lets the C interpreter take part in barriers."""
         for own, _ in self._incoming:
             if quick.sem_init(own, 1, 0):
                 raise OSError("semaphores cannot be shared between processes here")
@@ -123,16 +123,16 @@ class Segment:
     def slot_offset(self, turn: int, index: int) -> int:
         return _data_offset(self._size) + (turn * self._size + index) * SLOT_BYTES
 
-    def meet(self, label: int) -> None:
+    def barrier(self, label: int) -> None:
         """Publishes this rank's slot and waits for the others'. All must give the same `label`."""
-        self._words[self._headers[self.board.turn][self._index]] = label
+        self._words[self._headers[self.mailbox.turn][self._index]] = label
         for semaphore in self._outgoing:
             self._post(semaphore)
         self.receive(0)
 
     def receive(self, heard: int) -> None:
-        """Ends a meeting in which this rank has `heard` from that many peers."""
-        headers, words, try_wait = self._headers[self.board.turn], self._words, self._try_wait
+        """Ends a barrier in which this rank has `heard` from that many peers."""
+        headers, words, try_wait = self._headers[self.mailbox.turn], self._words, self._try_wait
         for semaphore, peer in self._incoming[heard:]:
             for _ in self._spins:
                 if not try_wait(semaphore):
@@ -144,7 +144,7 @@ class Segment:
                     f"Rank {self._processes[peer][0]} is in another collective than this rank. Every rank "
                     "must make the same calls to the model, in the same order."
                 )
-        self.board.turn ^= 1
+        self.mailbox.turn ^= 1
 
     def _sleep(self, semaphore: ctypes.c_void_p, peer: int) -> None:
         rank, process = self._processes[peer]

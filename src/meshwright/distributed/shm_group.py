@@ -9,7 +9,7 @@ import torch
 
 from meshwright.distributed import chunks
 from meshwright.distributed.shm import SLOT_BYTES, Segment
-from meshwright.lowering.group import Deal, Group, Parcel, extents, stretches
+from meshwright.lowering.group import Group, Parcel, Partition, extents, sections
 
 _MOST_VIEWS = 256
 _SMALL_BYTES = 1 << 16
@@ -34,9 +34,9 @@ class SharedGroup(Group):
             return self._sum_in_rounds(tensor, overwrite)
         key = (tensor.shape, tensor.dtype)
         views = self._views.get(key) or self._make_views(key, [tensor.shape] * self.size, tensor.dtype)
-        terms = views[self.segment.board.turn]
+        terms = views[self.segment.mailbox.turn]
         terms[self.index].copy_(tensor)
-        self.segment.meet(size)
+        self.segment.barrier(size)
         return torch.add(terms[0], terms[1]) if self.size == 2 else _sum(terms)
 
     def start_sums(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
@@ -49,16 +49,16 @@ class SharedGroup(Group):
     def start_exchange(self, sent: Sequence[Parcel], received: Sequence[Parcel]) -> Callable[[], object]:
         return self._backend.start_exchange(sent, received)
 
-    def reduce_scatter(self, tensor: torch.Tensor, deal: Deal) -> torch.Tensor:
+    def reduce_scatter(self, tensor: torch.Tensor, partition: Partition) -> torch.Tensor:
         """Each rank writes only the others' parts, and adds only its own."""
         if tensor.nbytes < _SMALL_BYTES:
-            return super().reduce_scatter(tensor, deal)
-        total = tensor.new_empty(chunks.resized(tensor.shape, deal[0], extents(deal)[self.index]))
-        for chunk in chunks.scattering(tensor, total, deal, self.index, self._room(tensor)):
+            return super().reduce_scatter(tensor, partition)
+        total = tensor.new_empty(chunks.resized(tensor.shape, partition[0], extents(partition)[self.index]))
+        for chunk in chunks.scattering(tensor, total, partition, self.index, self._room(tensor)):
             _sum(self._swap(chunk, chunk.received * self.size), chunk.received[0])
         return total
 
-    def all_to_all(self, tensor: torch.Tensor, have: Deal, want: Deal) -> torch.Tensor:
+    def all_to_all(self, tensor: torch.Tensor, have: Partition, want: Partition) -> torch.Tensor:
         if (
             math.prod(chunks.resized(tensor.shape, have[0], sum(extents(have)))) * tensor.itemsize
             <= SLOT_BYTES
@@ -76,10 +76,10 @@ class SharedGroup(Group):
             result.view(tensor.shape).copy_(tensor)
         slots = self._flat_slots(tensor.dtype)
         for chunk in result.view(-1).split(SLOT_BYTES // tensor.itemsize):
-            slot = slots[self.segment.board.turn][owner][: len(chunk)]
+            slot = slots[self.segment.mailbox.turn][owner][: len(chunk)]
             if self.index == owner:
                 slot.copy_(chunk)
-            self.segment.meet(~result.nbytes)
+            self.segment.barrier(~result.nbytes)
             if self.index != owner:
                 chunk.copy_(slot)
         return result
@@ -91,11 +91,11 @@ class SharedGroup(Group):
     def _swap(self, chunk: chunks.Chunk, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """What each rank sends to this one, in the shapes of `like`. Valid until the next collective."""
         own, step = chunk.sent[self.index], chunk.elements
-        slots = self._flat_slots(own.dtype)[self.segment.board.turn]
+        slots = self._flat_slots(own.dtype)[self.segment.mailbox.turn]
         for index, piece in enumerate(chunk.sent):
             if index != self.index:
                 chunks.packed(slots[self.index][index * step :], piece).copy_(piece)
-        self.segment.meet(step * own.itemsize)
+        self.segment.barrier(step * own.itemsize)
         return [
             own if index == self.index else chunks.packed(slot[self.index * step :], each)
             for index, (slot, each) in enumerate(zip(slots, like))
@@ -106,9 +106,9 @@ class SharedGroup(Group):
         total = source if overwrite or source is not tensor else tensor.new_empty(tensor.shape)
         slots = self._flat_slots(tensor.dtype)
         for result, chunk in zip(total.view(-1).split(step), source.view(-1).split(step)):
-            terms = [slot[: len(chunk)] for slot in slots[self.segment.board.turn]]
+            terms = [slot[: len(chunk)] for slot in slots[self.segment.mailbox.turn]]
             terms[self.index].copy_(chunk)
-            self.segment.meet(tensor.nbytes)
+            self.segment.barrier(tensor.nbytes)
             _sum(terms, result)
         return total
 
@@ -126,19 +126,21 @@ class SharedGroup(Group):
             return pieces
         key = (*shapes, tensor.dtype)
         pieces = (self._views.get(key) or self._make_views(key, shapes, tensor.dtype))[
-            self.segment.board.turn
+            self.segment.mailbox.turn
         ]
         pieces[self.index].copy_(tensor)
-        self.segment.meet(~largest)
+        self.segment.barrier(~largest)
         return pieces
 
-    def gather(self, tensor: torch.Tensor, deal: Deal) -> torch.Tensor:
-        shape = chunks.resized(tensor.shape, deal[0], sum(extents(deal)))
+    def gather(self, tensor: torch.Tensor, partition: Partition) -> torch.Tensor:
+        shape = chunks.resized(tensor.shape, partition[0], sum(extents(partition)))
         if math.prod(shape) * tensor.itemsize <= SLOT_BYTES:
-            return super().gather(tensor, deal)
+            return super().gather(tensor, partition)
         whole = tensor.new_empty(shape)
-        for pieces, own in zip(chunks.pieces(whole, deal), stretches(tensor, deal, deal[3][self.index])):
-            self._gather_into(pieces, own, deal[0] + 1)
+        for pieces, own in zip(
+            chunks.pieces(whole, partition), sections(tensor, partition, partition[3][self.index])
+        ):
+            self._gather_into(pieces, own, partition[0] + 1)
         return whole
 
     def _gather_into(self, pieces: Sequence[torch.Tensor], tensor: torch.Tensor, dim: int) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from meshwright import errors
 from meshwright.capture.graph import bytes_of
-from meshwright.distributed.turn import Turn
+from meshwright.distributed.collective_lock import CollectiveLock
 from meshwright.errors import MeshwrightError, RankError
 from meshwright.lowering.group import Group
 from meshwright.lowering.randomness import random_state, set_random_state
@@ -24,7 +24,7 @@ WAIT_SECONDS = 30.0
 """For the other ranks, in a call that only one of them may have been given."""
 _TOLERANCE = 0.02
 _MOST_NUMBERS = 12
-"""All meetings have one size, so that ranks in different calls can tell each other."""
+"""Every `sync_call` sends this many, so that ranks in different calls can tell each other."""
 
 
 class World(ABC):
@@ -41,10 +41,10 @@ class World(ABC):
     """The `torch.distributed` backend that serves the devices, such as "nccl"."""
 
     def __init__(self) -> None:
-        self.turn = Turn()
-        self.meetings = 0
+        self.lock = CollectiveLock()
+        self.synced_calls = 0
         self.samples: list[Callable[[], torch.Tensor]] = []
-        """Of the gradients that came back into models since the last meeting, on their way to the host."""
+        """Of the gradients that came back into models since the last `sync_call`, bound for the host."""
         self.models = itertools.count()
         """Numbers the models that are split, alike on every rank."""
 
@@ -64,14 +64,14 @@ class World(ABC):
         own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         return [each.tolist() for each in self.control.all_gather(own, 0, [len(numbers)] * self.size)]
 
-    def meet(self, call: str, *numbers: int, may_wait: bool = True) -> list[list[int]]:
+    def sync_call(self, call: str, *numbers: int, may_wait: bool = True) -> list[list[int]]:
         """As `numbers`, at the start of a call of the user's that some ranks may not make.
 
         If it `may_wait` for what the device was given earlier, it also compares the `samples`.
         """
         if self.size == 1:
             return [list(numbers)]
-        self.meetings += 1
+        self.synced_calls += 1
         samples = [self.samples.pop(0)() for _ in range(len(self.samples) * may_wait)]
         digest = zlib.crc32(b"".join(bytes_of(each).tobytes() for each in samples))
         own = [zlib.crc32(call.encode()), digest, *numbers, *[0] * (_MOST_NUMBERS - len(numbers))]
@@ -113,18 +113,18 @@ class World(ABC):
         if differing := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             raise RankError(f"Rank {differing[0]} has another {what} than rank 0. Make them the same.")
 
-    def attend(self, call: str, seconds: float) -> None:
+    def require_all_ranks(self, call: str, seconds: float) -> None:
         """Before work that needs every rank, where a user might think that one is enough."""
         try:
             self.require_same("call", call)
         except RankError as error:
             raise RankError(f"{call} must be called on every rank. {error}") from None
 
-    def share(self, make: Callable[[], bytes]) -> bytes:
+    def run_on_rank_zero(self, make: Callable[[], bytes]) -> bytes:
         """Runs `make` on rank 0 alone. Every rank gets its result, or its error."""
-        return self.exchange(self.together(make if self.rank == 0 else bytes))[0]
+        return self.exchange(self.run_on_all(make if self.rank == 0 else bytes))[0]
 
-    def together(self, work: Callable[[], T]) -> T:
+    def run_on_all(self, work: Callable[[], T]) -> T:
         """Runs `work` on every rank. If it fails on one, it fails on all, so that none is left waiting."""
         try:
             result = work()

@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Iterator
 
 from meshwright.devices import Listing, host
-from meshwright.doctor.check import Check, diagnosed
-from meshwright.units import format_bytes
+from meshwright.doctor.result import Check, diagnosed
+from meshwright.support.units import format_bytes
 
 _SHARED_BYTES_PER_RANK = 3 << 20
 _ROOMY_SHARED_BYTES = 1 << 30

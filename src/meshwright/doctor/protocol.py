@@ -15,19 +15,19 @@ class WrongResult(Exception):
     """The device raised no error, and gave another result than it must."""
 
 
-def say(**news: str) -> None:
+def say(**fields: str) -> None:
     # On a line of its own, since runtimes log to stdout too.
-    os.write(1, f"\n{_MARK}{json.dumps(news)}\n".encode())
+    os.write(1, f"\n{_MARK}{json.dumps(fields)}\n".encode())
 
 
 def heard(stdout: str) -> dict[str, str]:
-    """The latest of each kind of news."""
-    news: dict[str, str] = {}
+    """The latest of each field."""
+    fields: dict[str, str] = {}
     for line in stdout.splitlines():
         _, marked, text = line.partition(_MARK)
         if marked and text.endswith("}"):
-            news |= json.loads(text)
-    return news
+            fields |= json.loads(text)
+    return fields
 
 
 def require(holds: object, otherwise: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from meshwright.devices import Vendor, host
 from meshwright.devices.ascend.abi import find_library, library_folders
-from meshwright.doctor.check import Check
+from meshwright.doctor.result import Check
 
 # From torch_npu's COMPATIBILITY.en.md. Post releases move on to later versions of CANN.
 _CANN_FOR = {

@@ -6,7 +6,7 @@ import sys
 
 from meshwright.errors import MeshwrightError, RankError
 from meshwright.hf.request import Request
-from meshwright.progress import Progress
+from meshwright.support.progress import Progress
 
 
 def main() -> None:

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from meshwright.capture.adapters import adapted, is_placeholder
+from meshwright.capture.lora import adapted, is_placeholder
 from meshwright.errors import LoadError
-from meshwright.runtime.safetensors_file import read_header
-from meshwright.runtime.sources import Source, first_ranks
-from meshwright.runtime.watch import named_weights
+from meshwright.weights.names import named_weights
+from meshwright.weights.safetensors_file import read_header
+from meshwright.weights.sources import Source, from_rank_zero
 
 _PREFIX = "base_model.model."
 _WRAPPERS = (".base_layer", ".token_adapter", ".original_module", ".modules_to_save.default")
@@ -51,7 +51,7 @@ class Adapter:
                         f"The adapter's {name} starts from the model's whole weights. Apply the adapter with "
                         "PEFT, save it, and give that folder."
                     )
-                found[name] = first_ranks(tensor, tensor.detach)
+                found[name] = from_rank_zero(tensor, tensor.detach)
         return found
 
     def write(self, folder: str, state: Mapping[str, torch.Tensor], **options: Any) -> None:

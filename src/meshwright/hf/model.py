@@ -12,19 +12,19 @@ from transformers import Cache, DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer
 
 from meshwright.capture.call import State
-from meshwright.capture.forwards import own_forward
+from meshwright.capture.own_forward import own_forward
 from meshwright.distributed.world import WAIT_SECONDS
 from meshwright.errors import MeshwrightError
-from meshwright.hf import choosing, sampling
+from meshwright.hf import logit_pruning, sampling
 from meshwright.hf.adapter import Adapter
 from meshwright.hf.compat import CACHE_ARGUMENTS, GenerationBackports, cache_argument
-from meshwright.hf.context import check_length
+from meshwright.hf.context_length import check_length
 from meshwright.hf.stopping import AgreedCriteria
 from meshwright.runtime.engine import Engine
-from meshwright.runtime.exporting import SavesPretrained, export
-from meshwright.runtime.local_batch import Call
+from meshwright.runtime.graph_replay import NotReplayable
+from meshwright.runtime.local_inputs.batch import Call
 from meshwright.runtime.module import call_split, engine_of
-from meshwright.runtime.replay import NotReplayable
+from meshwright.runtime.save_pretrained import SavesPretrained, export
 
 
 def _is_counter(owner: object, attribute: str) -> bool:
@@ -55,7 +55,7 @@ class SplitPretrainedModel(GenerationBackports, SavesPretrained):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if args or _cache_in(kwargs) is None:
             args, kwargs = with_cache(self, engine_of(self), args, kwargs)
-        with choosing.step(_cache_in(kwargs)):
+        with logit_pruning.step(_cache_in(kwargs)):
             result = call_split(self, (args, kwargs))
         for name in CACHE_ARGUMENTS:
             _count_empty_layers(kwargs.get(name))
@@ -63,7 +63,7 @@ class SplitPretrainedModel(GenerationBackports, SavesPretrained):
 
     def generate(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`. Every rank passes the same prompt; sampling follows rank 0's seed."""
-        with engine_of(self).world.turn:
+        with engine_of(self).world.lock:
             return self._generate(inputs, generation_config, *args, **kwargs)
 
     def _generate(self, inputs: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +102,7 @@ class SplitPretrainedModel(GenerationBackports, SavesPretrained):
             else:
                 return sampling.Sampling(self, replays, input_ids, **kwargs).run()
         is_plain = is_usual and not engine.planner.options.memory
-        with choosing.loop(self, input_ids, _cache_in(kwargs) if is_plain else None, kwargs):
+        with logit_pruning.loop(self, input_ids, _cache_in(kwargs) if is_plain else None, kwargs):
             return loop(input_ids, **kwargs)
 
     @functools.wraps(GenerationMixin._beam_search)

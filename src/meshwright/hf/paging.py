@@ -10,12 +10,12 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from meshwright.backends.paged_attention import write_pages
-from meshwright.capture.tree import LAYOUTS, Flattener
+from meshwright.capture.pytree import LAYOUTS, Flattener
 from meshwright.hf.paged_cache import PagedCache, PagedLayer
-from meshwright.lowering.localize import deal_of
+from meshwright.lowering.localize import partition_of
 from meshwright.runtime.engine import Engine
 from meshwright.sharding.layout import REPLICATED, Layout, Split, splits
-from meshwright.sharding.route import route
+from meshwright.sharding.redistribute import route
 
 PAGE_SIZE = 128
 """In tokens. Ascend's kernels want a multiple of this."""
@@ -44,7 +44,7 @@ def keep_split_by_heads_only(cache: Any, engine: Engine) -> None:
             wanted = tuple(p if isinstance(p, Split) and p.dim == _HEADS else REPLICATED for p in held)
             for step in route(held, wanted):
                 tensor = engine.groups[step.axis].gather(
-                    tensor, deal_of(step.before, step.axis, engine.mesh, at)
+                    tensor, partition_of(step.before, step.axis, engine.mesh, at)
                 )
             setattr(layer, name, tensor)
             layouts[id(tensor)] = wanted

@@ -19,21 +19,21 @@ from meshwright.capture.fingerprint import installed_fingerprint
 from meshwright.distributed.init import current_job
 from meshwright.distributed.world import World
 from meshwright.errors import PlanError
-from meshwright.hf import checkpoint, skeleton
+from meshwright.hf import meta_model, weight_mapping
 from meshwright.hf.adapter import Adapter
 from meshwright.hf.compat import CACHE, cache_argument, mask_without_padding
-from meshwright.hf.context import context_length
-from meshwright.hf.example import require_bounded, training_inputs
+from meshwright.hf.context_length import context_length
+from meshwright.hf.example_inputs import require_bounded, training_inputs
 from meshwright.hf.model import STATE, SplitPretrainedModel
 from meshwright.hf.repository import HUB_OPTIONS, Repository
 from meshwright.planning.options import Options
-from meshwright.progress import Progress
-from meshwright.runtime import filling
-from meshwright.runtime.local_batch import shard_of
-from meshwright.runtime.module import engine_of
-from meshwright.runtime.parallelize import parse_options, planner_for, search_once, split
-from meshwright.runtime.sources import Source, first_ranks
+from meshwright.runtime.engine import EngineConfig
+from meshwright.runtime.local_inputs.batch import shard_of
+from meshwright.runtime.split import parse_options, planner_for, search_once, split
 from meshwright.sharding.mesh import Mesh
+from meshwright.support.progress import Progress
+from meshwright.weights import meta_init
+from meshwright.weights.sources import Source, from_rank_zero
 
 _EXAMPLE_TOKENS = 4
 """Generating is mostly steps of few tokens, so the search minimises the time of a short call."""
@@ -79,10 +79,10 @@ def load(
     model_class: Any = None,
     shown: bool = False,
     compile: bool = False,
-    rehearsed_on: str | None = None,
+    dry_run_for: str | None = None,
     **options: Any,
 ) -> Any:
-    """`rehearsed_on` is the device type to capture for, if these ranks only rehearse a job that has it."""
+    """`dry_run_for` is the device type to capture for, if these ranks make a dry run of a job that has it."""
     for name, size in (("batch", batch), ("seq", seq)):
         if size is not None and (not isinstance(size, int) or size < 1):
             raise PlanError(f"{name}={size!r} is not a size. Use a whole number from 1 up.")
@@ -98,12 +98,14 @@ def load(
     def prepare() -> tuple[Any, dict[str, Source], Adapter | None]:
         config = repository.config()
         stored = repository.tensors()
-        chosen = skeleton.choose_dtype(dtype, config, stored, has_bfloat16)
+        chosen = meta_model.choose_dtype(dtype, config, stored, has_bfloat16)
         for name, value in head.items():
             setattr(config, name, value)
-        kind = model_class or (skeleton.saved_class(config) if parsed.train else None)
-        model = skeleton.build(repository, config, chosen, kind, **settings).train(parsed.train)
-        sources = checkpoint.match(model, stored, repository.name, parsed.train and model_class is not None)
+        kind = model_class or (meta_model.saved_class(config) if parsed.train else None)
+        model = meta_model.build(repository, config, chosen, kind, **settings).train(parsed.train)
+        sources = weight_mapping.match(
+            model, stored, repository.name, parsed.train and model_class is not None
+        )
         sources |= _new_head(world, model, sources)
         if adapter is None:
             return model, sources, None
@@ -111,10 +113,9 @@ def load(
         return lora.model, lora.sources(sources), lora
 
     with progress.stage(f"Reading {repository.name}"):
-        model, sources, lora = world.together(prepare)
-    planner = planner_for(world, model, mesh, parsed)
-    planner.progress, planner.device_type = progress, rehearsed_on or planner.device_type
-    planner.key = _key(model) if world.rank == 0 else None
+        model, sources, lora = world.run_on_all(prepare)
+    key = _key(model) if world.rank == 0 else None
+    planner = planner_for(world, model, mesh, parsed, device_type=dry_run_for, key=key)
     parts = shard_of(mesh, parsed.execution(mesh).data_axes or (), world.rank)[1]
     if parsed.train:
         kwargs = training_inputs(model, batch * parts if batch else max(world.size, 2), seq)
@@ -123,17 +124,24 @@ def load(
         seq = seq or min(_DEFAULT_SEQ, context_length(model.config) or _DEFAULT_SEQ)
         rows = (batch or 1) * parts
         example, largest = (_first_call(model, world, rows, tokens) for tokens in (_EXAMPLE_TOKENS, seq))
-    searched = search_once(world, planner, example, largest)
+    searched = search_once(world, planner, example, largest, progress)
     for value in searched.split_weights():
         if value.name not in sources:  # a buffer that the model computes for itself
-            sources[value.name] = first_ranks(own := model.get_buffer(value.name), own.detach)
-    split(world, planner, searched, sources, STATE, example, SplitPretrainedModel)
+            sources[value.name] = from_rank_zero(own := model.get_buffer(value.name), own.detach)
+    # Where no size was asked for, none is a surprise.
+    is_sized = batch is not None or parsed.memory is not None
+    config = EngineConfig(state=STATE, compile=compile, warns_of_larger_batch=is_sized)
+    split(
+        world,
+        planner,
+        searched,
+        sources,
+        config,
+        mixin=SplitPretrainedModel,
+        example=example,
+        progress=progress,
+    )
     type(model)._meshwright_adapter = lora
-    engine = engine_of(model)
-    engine.compiles = compile
-    if batch is None and parsed.memory is None:  # no size was asked for, so none is a surprise
-        engine.planned_batch = None
-    planner.progress = Progress()  # a later capture must not write into the middle of streamed text
     return model
 
 
@@ -143,8 +151,8 @@ def _new_head(world: World, model: Any, stored: Container[str]) -> dict[str, Sou
     for name, parameter in model.named_parameters():
         if name not in stored:
             path, _, own = name.rpartition(".")
-            (make,) = filling.initialized(model.get_submodule(path), model._init_weights, [own]).values()
-            sources[name] = first_ranks(parameter, make)
+            (make,) = meta_init.initialized(model.get_submodule(path), model._init_weights, [own]).values()
+            sources[name] = from_rank_zero(parameter, make)
     if sources and world.rank == 0:
         warnings.warn(f"The checkpoint lacks {', '.join(sources)}, which start at random.", stacklevel=1)
     return sources

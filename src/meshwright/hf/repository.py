@@ -18,9 +18,9 @@ from transformers.utils.hub import cached_file, cached_files
 
 from meshwright.capture.patching import replaced
 from meshwright.errors import LoadError, MeshwrightError
-from meshwright.hf import failures
-from meshwright.runtime.safetensors_file import Stored, quantized, read_header
-from meshwright.runtime.weight_index import INDEX, SINGLE, listed_files, read_indexed
+from meshwright.hf import load_errors
+from meshwright.weights.safetensors_file import Stored, quantized, read_header
+from meshwright.weights.safetensors_index import INDEX, SINGLE, listed_files, read_indexed
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def _or_from_cache(read: Callable[[Repository], T]) -> Callable[[Repository], T]
         try:
             return read(repository)
         except LoadError as error:
-            if failures.is_unanswered(error):
+            if load_errors.is_unanswered(error):
                 with contextlib.suppress(LoadError):
                     return read(replace(repository, hub=repository.hub | {"local_files_only": True}))
             raise
@@ -97,7 +97,7 @@ class Repository:
                 if single := self._file(SINGLE):
                     return read_header(single)
             except OSError as error:  # the cache may still hold an indexed set
-                if not failures.is_unanswered(unanswered := error):
+                if not load_errors.is_unanswered(unanswered := error):
                     raise
             if (index := self._file(INDEX)) is None:
                 raise unanswered or self._no_weights()
@@ -112,7 +112,7 @@ class Repository:
             raise
         except Exception as error:
             is_offline = bool(self.hub.get("local_files_only") or is_offline_mode())
-            raise LoadError(failures.not_loaded(self.name, what, error, is_offline)) from error
+            raise LoadError(load_errors.not_loaded(self.name, what, error, is_offline)) from error
 
     def _tensors_in(self, folder: Path) -> dict[str, Stored]:
         single, index = folder / SINGLE, folder / INDEX

@@ -19,10 +19,10 @@ from meshwright.errors import MeshwrightError
 from meshwright.hf import stopping
 from meshwright.hf.callbacks import has_users_own
 from meshwright.hf.compat import CACHE, STREAMS_FIRST
-from meshwright.hf.steps import Steps
+from meshwright.hf.decode_steps import Steps
+from meshwright.runtime.graph_replay import GraphReplays
 from meshwright.runtime.module import engine_of
-from meshwright.runtime.replay import Replays
-from meshwright.runtime.watch import named_weights
+from meshwright.weights.names import named_weights
 
 
 def obstacle_in(model: Any, arguments: Mapping[str, Any]) -> str:
@@ -49,7 +49,7 @@ class Sampling:
     def __init__(
         self,
         model: Any,
-        replays: Replays,
+        replays: GraphReplays,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,

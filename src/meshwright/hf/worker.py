@@ -13,7 +13,7 @@ import transformers
 
 from meshwright.distributed.init import current_job
 from meshwright.errors import LoadError, MeshwrightError
-from meshwright.hf.context import check_length, context_length
+from meshwright.hf.context_length import check_length, context_length
 from meshwright.hf.pretrained import load
 from meshwright.hf.repository import Repository
 from meshwright.hf.request import Request
@@ -26,7 +26,7 @@ def generate(request: Request) -> None:
     if world.rank != 0:
         transformers.logging.disable_progress_bar()
     repository = Repository(request.model, request.hub_options(), request.trust_remote_code)
-    config, tokenizer = world.together(lambda: (repository.config(), repository.tokenizer()))
+    config, tokenizer = world.run_on_all(lambda: (repository.config(), repository.tokenizer()))
     prompt = _prompt_ids(request, config, tokenizer)
     new_tokens = _new_tokens(request, config, len(prompt))
     options: dict[str, Any] = {

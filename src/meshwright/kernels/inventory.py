@@ -9,16 +9,16 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import torch
 
-from meshwright.backends.inductor.flow import unnested
+from meshwright.backends.inductor.dataflow import unnested
 from meshwright.backends.inductor.partition import VIEWS
 from meshwright.devices.ascend.formats import soc_family
 from meshwright.errors import CaptureError
-from meshwright.kernels.ascend import operators, products
+from meshwright.kernels.ascend import cube_operators, operators
 from meshwright.kernels.ascend.emitter import NoKernel
 from meshwright.kernels.descriptor import Kernel, Slot, Tensor
 from meshwright.kernels.programs import RankProgram
 from meshwright.kernels.targets import Target
-from meshwright.planning.nz import kept_as_nz
+from meshwright.planning.ascend_nz import kept_as_nz
 from meshwright.sharding.op import Complex, Constant, Items, Op, Value, resolve
 from meshwright.sharding.sizes import Expr, Sizes, Symbol, evaluate
 
@@ -79,7 +79,9 @@ def _at_sizes(op: Op, sizes: Sizes, nz: Collection[str]) -> Op:
 
     def visit(arg: Any) -> Any:
         if isinstance(arg, Value):
-            return Value(products.KEPT_AS_NZ * (arg.name in nz), tuple(map(visit, arg.shape)), arg.dtype)
+            return Value(
+                cube_operators.KEPT_AS_NZ * (arg.name in nz), tuple(map(visit, arg.shape)), arg.dtype
+            )
         if isinstance(arg, Items):
             return Items(tuple(map(visit, arg.items)))
         return evaluate(arg, sizes) if isinstance(arg, Symbol | Expr) else arg

@@ -1,4 +1,4 @@
-"""Fills the cache with the compiled stretches of some ranks' programs, from shapes alone."""
+"""Fills the cache with the compiled subgraphs of some ranks' programs, from shapes alone."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from meshwright.backends.inductor import compiler
-from meshwright.backends.inductor.flow import may_learn
-from meshwright.backends.inductor.partition import Form, form_of, stretches
+from meshwright.backends.inductor.dataflow import may_learn
+from meshwright.backends.inductor.partition import Form, form_of, subgraphs
 from meshwright.backends.inductor.program import reason_of
 from meshwright.errors import DeviceError
-from meshwright.kernels.outcome import Outcome
+from meshwright.kernels.build_result import Outcome
 from meshwright.kernels.programs import RankProgram
 from meshwright.sharding.sizes import evaluate
 
@@ -53,7 +53,7 @@ def prebuild(
             domains = served[digest, work.learns, work.device]
             if any(domain is None or domain.holds(work.values) for domain in domains):
                 continue
-            name, what = f"stretch_{digest[:12]}", f"{len(work.form.graph.ops)} operators{work.where}"
+            name, what = f"subgraph_{digest[:12]}", f"{len(work.form.graph.ops)} operators{work.where}"
             try:
                 compiled = compiler.obtain(work.form, work.values, work.learns, work.device)
             except Exception as error:
@@ -69,10 +69,12 @@ def prebuild(
 def _work_of(program: RankProgram, device: torch.device) -> Iterator[_Work]:
     sizes = defaultdict(lambda: USUAL_SIZE, program.sizes)
     learning = may_learn(program.graph, program.learners)
-    for stretch in stretches(program.graph, learning):
-        ops = stretch.graph.ops
-        if stretch.is_compiled and all(evaluate(need, sizes) for op in ops for need in op.needs):
-            form, atoms = form_of(stretch)
-            learns = tuple(v.name in learning and v.name not in stretch.cut_off for v in stretch.graph.inputs)
+    for subgraph in subgraphs(program.graph, learning):
+        ops = subgraph.graph.ops
+        if subgraph.is_compiled and all(evaluate(need, sizes) for op in ops for need in op.needs):
+            form, atoms = form_of(subgraph)
+            learns = tuple(
+                v.name in learning and v.name not in subgraph.cut_off for v in subgraph.graph.inputs
+            )
             where = next((f" from {op.module}" for op in ops if op.module), "")
             yield _Work(form, tuple(evaluate(atom, sizes) for atom in atoms), learns, device, where)

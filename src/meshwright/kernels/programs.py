@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from meshwright.backends.inductor.flow import without_marks
+from meshwright.backends.inductor.dataflow import without_marks
 from meshwright.lowering.localize import localize
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.lowering.stages import lower_stages
 from meshwright.planning.microbatches import WHOLE_BATCH, Division, dealt_rows, divide
-from meshwright.planning.placed import Placed, with_whole_draws
+from meshwright.planning.placed_graph import PlacedGraph, with_whole_draws
 from meshwright.planning.plan import Plan
 from meshwright.planning.stages import pipeline_axis
 from meshwright.sharding.mesh import Mesh
@@ -60,7 +60,7 @@ def programs_of(plan: Plan, positions: Iterable[int], every_kind: bool = False) 
 
 
 def _in_microbatches(
-    step: Placed, division: Division, mesh: Mesh, rank: int, is_seeded: bool
+    step: PlacedGraph, division: Division, mesh: Mesh, rank: int, is_seeded: bool
 ) -> list[tuple[RankGraph, Sizes, frozenset[str]]]:
     graph, batch = step.graph, step.graph.batch
     stages = lower_stages(step, division, pipeline_axis(step), mesh, rank, is_seeded)

@@ -9,7 +9,7 @@ from meshwright.devices.masks import named_by
 from meshwright.devices.process import hiding_all, mask_in_force
 from meshwright.errors import DeviceError
 from meshwright.launch.job import Job
-from meshwright.launch.views import View, narrowed, needs_uuids
+from meshwright.launch.visible_devices import DeviceView, narrowed, needs_uuids
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Assignment:
     vendor: Vendor
     devices: list[Device]
     """One for each worker, with the index that it has for that worker."""
-    views: list[View]
+    views: list[DeviceView]
 
 
 def assign_devices(job: Job, say: Callable[[str], None]) -> Assignment:
@@ -39,7 +39,7 @@ def assign_devices(job: Job, say: Callable[[str], None]) -> Assignment:
                 blank |= hiding_all(other.vendor, os.environ)
         count = job.workers or 1
         return Assignment(
-            listing.vendor, listing.visible * count, [View(0, blank, job.virtual_local_rank)] * count
+            listing.vendor, listing.visible * count, [DeviceView(0, blank, job.virtual_local_rank)] * count
         )
     own = _narrow(job, listing, _choose_devices(job, listing))
     turns = [worker % len(own.devices) for worker in range(job.workers or len(own.devices))]
@@ -104,7 +104,7 @@ def _narrow(job: Job, listing: Listing, chosen: list[Device]) -> Assignment:
     # Paddle is told a position in the inherited list.
     selected = job.devices and job.framework != "paddle"
     if not vendor.masks or not (selected or job.virtual_local_rank or needs_uuids(listing)):
-        return Assignment(vendor, chosen, [View(device.index) for device in chosen])
+        return Assignment(vendor, chosen, [DeviceView(device.index) for device in chosen])
     if mask_in_force(vendor, os.environ)[0].order != "kept":
         chosen = sorted(chosen, key=lambda device: device.index)
     views = narrowed(listing, [device.label for device in chosen], os.environ, alone=job.virtual_local_rank)

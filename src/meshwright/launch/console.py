@@ -8,7 +8,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from meshwright.launch.team import Stream, Worker
+from meshwright.launch.worker_group import Stream, Worker
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _LONGEST_LINE = 1 << 20

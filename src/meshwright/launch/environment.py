@@ -7,14 +7,14 @@ from pathlib import Path
 from meshwright.devices import Vendor
 from meshwright.launch.job import Job
 from meshwright.launch.network import host_and_port
-from meshwright.launch.team import Meeting, Worker
-from meshwright.launch.views import View
+from meshwright.launch.visible_devices import DeviceView
+from meshwright.launch.worker_group import Rendezvous, Worker
 
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class RankPlacement:
     """Where one rank runs."""
 
     rank: int
@@ -23,7 +23,7 @@ class Seat:
     node_rank: int
     host: str
     vendor: Vendor
-    view: View
+    view: DeviceView
     command: list[str]
     env: dict[str, str] = field(default_factory=dict)
     """What follows from the place: threads and network interfaces."""
@@ -32,16 +32,18 @@ class Seat:
     """For Paddle, a free `address:port` of its own."""
 
 
-def staff(job: Job, seats: Sequence[Seat], meeting: Meeting, log_dir: Path) -> list[Worker]:
-    """A worker for each seat, after the scheduler if the framework has one."""
+def make_workers(
+    job: Job, placements: Sequence[RankPlacement], rendezvous: Rendezvous, log_dir: Path
+) -> list[Worker]:
+    """A worker for each placement, after the scheduler if the framework has one."""
     contract = {"torch": _torch, "paddle": _paddle, "mindspore": _mindspore}[job.framework]
     shared = {"PYTHONUNBUFFERED": "1"}
-    if job.framework == "paddle" and len(seats) == meeting.world_size:
-        shared["PADDLE_TRAINER_ENDPOINTS"] = ",".join(seat.endpoint for seat in seats)
+    if job.framework == "paddle" and len(placements) == rendezvous.world_size:
+        shared["PADDLE_TRAINER_ENDPOINTS"] = ",".join(placement.endpoint for placement in placements)
 
     workers = []
-    if job.framework == "mindspore" and (first := seats[0]).rank == 0:
-        role = _mindspore_cluster(meeting) | {"MS_ROLE": "MS_SCHED", "RANK_ID": "0"}
+    if job.framework == "mindspore" and (first := placements[0]).rank == 0:
+        role = _mindspore_cluster(rendezvous) | {"MS_ROLE": "MS_SCHED", "RANK_ID": "0"}
         workers.append(
             Worker(
                 None,
@@ -51,81 +53,83 @@ def staff(job: Job, seats: Sequence[Seat], meeting: Meeting, log_dir: Path) -> l
                 role | shared | first.view.mask | first.env | dict(job.env),
             )
         )
-    for seat in seats:
-        device = f"{seat.vendor.kind}:{seat.view.index}"
-        env = {name: str(value) for name, value in contract(job, seat, meeting).items()}
+    for placement in placements:
+        device = f"{placement.vendor.kind}:{placement.view.index}"
+        env = {name: str(value) for name, value in contract(job, placement, rendezvous).items()}
         if job.framework == "torch":
             env[ERROR_FILE] = str(
-                log_dir.absolute() / f"rank-{seat.rank}.attempt-{meeting.restart}.error.json"
+                log_dir.absolute() / f"rank-{placement.rank}.attempt-{rendezvous.restart}.error.json"
             )
-        env |= {"MESHWRIGHT_DEVICE": device} | shared | seat.view.mask | seat.env | dict(job.env)
-        hidden = job.hidden_streams(seat.local_rank)
-        workers.append(Worker(seat.rank, seat.host, device, seat.command, env, seat.cpus, hidden))
+        env |= {"MESHWRIGHT_DEVICE": device} | shared | placement.view.mask | placement.env | dict(job.env)
+        hidden = job.hidden_streams(placement.local_rank)
+        workers.append(
+            Worker(placement.rank, placement.host, device, placement.command, env, placement.cpus, hidden)
+        )
     return workers
 
 
-def _torch(job: Job, seat: Seat, meeting: Meeting) -> dict[str, object]:
+def _torch(job: Job, placement: RankPlacement, rendezvous: Rendezvous) -> dict[str, object]:
     return {
-        "RANK": seat.rank,
-        "WORLD_SIZE": meeting.world_size,
-        "LOCAL_RANK": 0 if seat.view.alone else seat.local_rank,
-        "LOCAL_WORLD_SIZE": seat.local_size,
-        "GROUP_RANK": seat.node_rank,
-        "GROUP_WORLD_SIZE": meeting.nodes,
+        "RANK": placement.rank,
+        "WORLD_SIZE": rendezvous.world_size,
+        "LOCAL_RANK": 0 if placement.view.alone else placement.local_rank,
+        "LOCAL_WORLD_SIZE": placement.local_size,
+        "GROUP_RANK": placement.node_rank,
+        "GROUP_WORLD_SIZE": rendezvous.nodes,
         "ROLE_NAME": job.role,
-        "ROLE_RANK": seat.rank,
-        "ROLE_WORLD_SIZE": meeting.world_size,
-        "MASTER_ADDR": meeting.address,
-        "MASTER_PORT": meeting.port,
-        "TORCHELASTIC_RUN_ID": meeting.run_id,
-        "TORCHELASTIC_RESTART_COUNT": meeting.restart,
+        "ROLE_RANK": placement.rank,
+        "ROLE_WORLD_SIZE": rendezvous.world_size,
+        "MASTER_ADDR": rendezvous.address,
+        "MASTER_PORT": rendezvous.port,
+        "TORCHELASTIC_RUN_ID": rendezvous.run_id,
+        "TORCHELASTIC_RESTART_COUNT": rendezvous.restart,
         "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
         # Rank 0 hosts the store. An inherited True would leave every rank waiting for one.
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
 
 
-def _paddle(job: Job, seat: Seat, meeting: Meeting) -> dict[str, object]:
+def _paddle(job: Job, placement: RankPlacement, rendezvous: Rendezvous) -> dict[str, object]:
     env: dict[str, object] = {
-        "PADDLE_TRAINER_ID": seat.rank,
-        "PADDLE_GLOBAL_RANK": seat.rank,
-        "PADDLE_TRAINERS_NUM": meeting.world_size,
-        "PADDLE_GLOBAL_SIZE": meeting.world_size,
-        "PADDLE_LOCAL_RANK": seat.local_rank,
-        "PADDLE_RANK_IN_NODE": seat.local_rank,
-        "PADDLE_LOCAL_SIZE": seat.local_size,
-        "PADDLE_NNODES": meeting.nodes,
-        "PADDLE_MASTER": host_and_port(meeting.address, meeting.port),
-        "PADDLE_CURRENT_ENDPOINT": seat.endpoint,
+        "PADDLE_TRAINER_ID": placement.rank,
+        "PADDLE_GLOBAL_RANK": placement.rank,
+        "PADDLE_TRAINERS_NUM": rendezvous.world_size,
+        "PADDLE_GLOBAL_SIZE": rendezvous.world_size,
+        "PADDLE_LOCAL_RANK": placement.local_rank,
+        "PADDLE_RANK_IN_NODE": placement.local_rank,
+        "PADDLE_LOCAL_SIZE": placement.local_size,
+        "PADDLE_NNODES": rendezvous.nodes,
+        "PADDLE_MASTER": host_and_port(rendezvous.address, rendezvous.port),
+        "PADDLE_CURRENT_ENDPOINT": placement.endpoint,
         # Paddle's Python half prefers these two, so inherited ones would split the job in two.
-        "MASTER_ADDR": meeting.address,
-        "MASTER_PORT": meeting.port,
+        "MASTER_ADDR": rendezvous.address,
+        "MASTER_PORT": rendezvous.port,
     }
-    if seat.vendor.kind == "cpu":
+    if placement.vendor.kind == "cpu":
         return env | {"PADDLE_DISTRI_BACKEND": "gloo"}
-    name = seat.vendor.paddle_type or seat.vendor.kind
-    env[f"FLAGS_selected_{name}s"] = seat.view.index
-    if seat.vendor.paddle_plugin:
+    name = placement.vendor.paddle_type or placement.vendor.kind
+    env[f"FLAGS_selected_{name}s"] = placement.view.index
+    if placement.vendor.paddle_plugin:
         env |= {"PADDLE_DISTRI_BACKEND": "xccl", "PADDLE_XCCL_BACKEND": name}
     return env
 
 
-def _mindspore_cluster(meeting: Meeting) -> dict[str, str]:
+def _mindspore_cluster(rendezvous: Rendezvous) -> dict[str, str]:
     return {
-        "MS_WORKER_NUM": str(meeting.world_size),
-        "RANK_SIZE": str(meeting.world_size),
-        "MS_SCHED_HOST": meeting.address,
-        "MS_SCHED_PORT": str(meeting.port),
+        "MS_WORKER_NUM": str(rendezvous.world_size),
+        "RANK_SIZE": str(rendezvous.world_size),
+        "MS_SCHED_HOST": rendezvous.address,
+        "MS_SCHED_PORT": str(rendezvous.port),
     }
 
 
-def _mindspore(job: Job, seat: Seat, meeting: Meeting) -> dict[str, object]:
+def _mindspore(job: Job, placement: RankPlacement, rendezvous: Rendezvous) -> dict[str, object]:
     return {
-        **_mindspore_cluster(meeting),
+        **_mindspore_cluster(rendezvous),
         "MS_ROLE": "MS_WORKER",
-        "MS_NODE_ID": seat.rank,
-        "RANK_ID": seat.rank,
-        "DEVICE_ID": seat.local_rank if seat.vendor.kind == "cpu" else seat.view.index,
+        "MS_NODE_ID": placement.rank,
+        "RANK_ID": placement.rank,
+        "DEVICE_ID": placement.local_rank if placement.vendor.kind == "cpu" else placement.view.index,
     }
 
 

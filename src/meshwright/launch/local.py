@@ -8,14 +8,14 @@ from pathlib import Path
 
 from meshwright.devices import cpu_budget
 from meshwright.errors import LaunchError
-from meshwright.launch import network, rendezvous
+from meshwright.launch import network
 from meshwright.launch.assignment import assign_devices, share_cores
 from meshwright.launch.command import check_command
-from meshwright.launch.crew import Crew
-from meshwright.launch.environment import Seat, defaults, staff
+from meshwright.launch.environment import RankPlacement, defaults, make_workers
 from meshwright.launch.job import Job
-from meshwright.launch.rendezvous import Place
-from meshwright.launch.team import Meeting, Team
+from meshwright.launch.local_group import LocalGroup
+from meshwright.launch.rendezvous import Place, join_nodes
+from meshwright.launch.worker_group import Rendezvous, WorkerGroup
 
 USUAL_PORT = 29500  # torchrun's; launchers that do not meet have no way to agree on a free one
 
@@ -40,17 +40,17 @@ class Machine:
             )
 
     @contextmanager
-    def team(self, restart: int, log_dir: Path) -> Iterator[tuple[Team, Meeting]]:
+    def worker_group(self, restart: int, log_dir: Path) -> Iterator[tuple[WorkerGroup, Rendezvous]]:
         job, count = self._job, len(self._assignment.devices)
         with ExitStack() as held:
             if self._launchers_meet:
-                place = rendezvous.meet(job, count, restart, held, self._say)
+                place = join_nodes(job, count, restart, held, self._say)
             else:
                 port = job.master_port or (USUAL_PORT if job.nnodes > 1 else 0)
                 if job.node_rank == 0:
                     port = network.reserve_port(held, self._address, port)
                 place = Place(job.node_rank, [count] * job.nnodes, self._address, port, restart)
-            meeting = Meeting(
+            rendezvous = Rendezvous(
                 address=place.address,
                 port=place.port,
                 world_size=sum(place.workers),
@@ -58,10 +58,10 @@ class Machine:
                 run_id=self._run_id,
                 restart=place.restart,
             )
-            workers = staff(job, self._seats(held, place), meeting, log_dir)
-            crew = Crew(workers, job.grace_seconds, share_stdin=True)
-            held.callback(crew.close)
-            yield crew, meeting
+            workers = make_workers(job, self._placements(held, place), rendezvous, log_dir)
+            group = LocalGroup(workers, job.grace_seconds, share_stdin=True)
+            held.callback(group.close)
+            yield group, rendezvous
 
     def _route(self, address: str) -> tuple[str | None, str | None]:
         """The interface that leads to the master, and this node's address there."""
@@ -72,7 +72,7 @@ class Machine:
             raise LaunchError(f"Paddle needs this node's own address, but no interface leads to {address}.")
         return route or (None, None)
 
-    def _seats(self, held: ExitStack, place: Place) -> list[Seat]:
+    def _placements(self, held: ExitStack, place: Place) -> list[RankPlacement]:
         job, assignment = self._job, self._assignment
         count = len(assignment.devices)
         interface, own_address = self._route(place.address)
@@ -91,7 +91,7 @@ class Machine:
             return network.host_and_port(own_address, network.reserve_port(held, own_address))
 
         return [
-            Seat(
+            RankPlacement(
                 rank=sum(place.workers[: place.node_rank]) + position,
                 local_rank=position,
                 local_size=count,

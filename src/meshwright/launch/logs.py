@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from meshwright.errors import LaunchError
-from meshwright.launch.team import Stream, Worker
+from meshwright.launch.worker_group import Stream, Worker
 
 _LONGEST_WAIT_BYTES = 1 << 16
 

@@ -8,7 +8,7 @@ from meshwright.errors import LaunchError
 from meshwright.launch import network, rendezvous
 from meshwright.launch.job import Job
 from meshwright.launch.local import USUAL_PORT
-from meshwright.launch.tasks import JOINED, Task, current_task, number, settings
+from meshwright.launch.scheduler_tasks import JOINED, Task, current_task, number, settings
 
 _APART = "For a separate job on each, give --standalone."
 _NUMBERED = "To form one job, give --nnodes, --node-rank and --master-addr."

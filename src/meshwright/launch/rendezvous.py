@@ -62,7 +62,7 @@ class _Deadline:
             self._say(f"still waiting: {state}")
 
 
-def meet(job: Job, workers: int, restart: int, held: ExitStack, say: Callable[[str], None]) -> Place:
+def join_nodes(job: Job, workers: int, restart: int, held: ExitStack, say: Callable[[str], None]) -> Place:
     """Wait for all nodes. On node 0, `held` keeps the workers' port."""
     assert job.rdzv_endpoint is not None
     host, port = network.split_endpoint(job.rdzv_endpoint, USUAL_PORT)

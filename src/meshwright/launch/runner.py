@@ -11,29 +11,33 @@ from dataclasses import replace
 from pathlib import Path
 
 from meshwright.errors import LaunchError
-from meshwright.launch import network, nodes, rendezvous, signals
+from meshwright.launch import network, nodes, signals
 from meshwright.launch.console import Console
 from meshwright.launch.job import Job
 from meshwright.launch.local import Machine
 from meshwright.launch.logs import Logs
+from meshwright.launch.rendezvous import USUAL_PORT
 from meshwright.launch.supervisor import Supervisor
-from meshwright.launch.team import Meeting, Team
+from meshwright.launch.worker_group import Rendezvous, WorkerGroup
 
-# Gives the team for each attempt, by its number and the folder of the logs.
-_Teams = Callable[[int, Path], AbstractContextManager[tuple[Team, Meeting]]]
+# Gives the workers of each attempt, by its number and the folder of the logs.
+_Groups = Callable[[int, Path], AbstractContextManager[tuple[WorkerGroup, Rendezvous]]]
 
 
 @contextmanager
-def _teams(job: Job, say: Callable[[str], None]) -> Iterator[_Teams]:
+def _groups(job: Job, say: Callable[[str], None]) -> Iterator[_Groups]:
     nodes.check_alone(job, os.environ)
     if job.ray is None:
-        yield Machine(job, say).team
+        yield Machine(job, say).worker_group
         return
-    from meshwright.launch.cluster import connected
+    from meshwright.launch.cluster.connection import connected
 
-    # Ray installs a handler of its own as it connects.
-    with connected(job, say) as cluster, signals.interrupting(job.stop_signals):
-        yield cluster.team
+    with connected(job, say) as settings:
+        from meshwright.launch.cluster.placement import Cluster
+
+        cluster = Cluster(job, say, settings)
+        with signals.interrupting(job.stop_signals):  # Ray has installed a handler of its own
+            yield cluster.worker_group
 
 
 def run(job: Job) -> int:
@@ -47,23 +51,27 @@ def run(job: Job) -> int:
         mode = {"MESHWRIGHT_PASSTHROUGH": "1", "MESHWRIGHT_TTY": "1" if os.isatty(2) else ""}
         job = replace(job, env=mode | dict(job.env))
     try:
-        with signals.interrupting(job.stop_signals), _teams(job, console.say) as teams:
-            return _attempts(job, teams, console)
+        with signals.interrupting(job.stop_signals), _groups(job, console.say) as groups:
+            return _attempts(job, groups, console)
     except KeyboardInterrupt as interruption:
         return 128 + (interruption.signum if isinstance(interruption, signals.Interrupted) else signal.SIGINT)
 
 
-def _attempts(job: Job, teams: _Teams, console: Console) -> int:
+def _attempts(job: Job, groups: _Groups, console: Console) -> int:
     deadline, code, restart = None, 0, 0
     with closing(Logs(job.log_dir, console.say)) as logs:
         while True:
             try:
-                with teams(restart, logs.folder) as (team, meeting):
-                    if restart == 0 and (job.tee or any(worker.hidden_streams for worker in team.workers)):
+                with groups(restart, logs.folder) as (worker_group, rendezvous):
+                    if restart == 0 and (
+                        job.tee or any(worker.hidden_streams for worker in worker_group.workers)
+                    ):
                         console.say(f"each rank's log is in {logs.keep()}")
                     if job.timeout_seconds and deadline is None:
                         deadline = time.monotonic() + job.timeout_seconds
-                    code, restartable = Supervisor(job, team, meeting, console, logs, deadline).run()
+                    code, restartable = Supervisor(
+                        job, worker_group, rendezvous, console, logs, deadline
+                    ).run()
             except LaunchError as error:
                 if restart == 0:
                     raise
@@ -80,11 +88,11 @@ def describe(job: Job) -> str:
     blocks, say = [], Console(passthrough=False).say
     if job.rdzv_endpoint and job.nnodes > 1:
         say(f"The nodes get their numbers and a port when they meet. This shows node {job.node_rank}.")
-        address, port = network.split_endpoint(job.rdzv_endpoint, rendezvous.USUAL_PORT)
+        address, port = network.split_endpoint(job.rdzv_endpoint, USUAL_PORT)
         job = replace(job, rdzv_endpoint=None, master_addr=address, master_port=port)
     log_dir = Path(job.log_dir or tempfile.gettempdir())
-    with _teams(job, say) as teams, teams(0, log_dir) as (team, _):
-        for worker in team.workers:
+    with _groups(job, say) as groups, groups(0, log_dir) as (worker_group, _):
+        for worker in worker_group.workers:
             place = f"# {worker.name} on {worker.host}" + (
                 f", device {worker.device}" if worker.device else ""
             )

@@ -28,7 +28,7 @@ def interrupting(stop_signals: Collection[int]) -> AbstractContextManager[None]:
 
 @contextmanager
 def handled_by(handler: Callable[[int], None], also: Collection[int] = ()) -> Iterator[None]:
-    """Only the main thread can have handlers. From any other, the keeper still ends the workers with us."""
+    """Only the main thread can have handlers. From any other, the reaper still ends the workers with us."""
     previous = {}
     if threading.current_thread() is threading.main_thread():
         for signum in {*STOPPING, *SHOWING_STACKS, *also}:

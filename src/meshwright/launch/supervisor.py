@@ -12,12 +12,12 @@ from meshwright.diagnose.outcome import first_failure
 from meshwright.diagnose.summary import explained, signal_name, summarize
 from meshwright.launch import signals
 from meshwright.launch.console import Console
-from meshwright.launch.crew import TEARDOWN_SECONDS
 from meshwright.launch.job import USUAL_GRACE_SECONDS, Job
+from meshwright.launch.local_group import TEARDOWN_SECONDS
 from meshwright.launch.logs import Logs
 from meshwright.launch.network import host_and_port
-from meshwright.launch.team import Event, Finished, Meeting, Output, Team
-from meshwright.launch.watch import Watch
+from meshwright.launch.worker_group import Event, Finished, Output, Rendezvous, WorkerGroup
+from meshwright.launch.worker_monitor import WorkerMonitor
 
 TIMED_OUT = 124  # as timeout(1) has it
 # After a failure, how long the others get to show theirs; longer if the first one heard is a consequence.
@@ -35,27 +35,33 @@ class Verdict(NamedTuple):
 
 
 class Supervisor:
-    """Events arrive on the team's thread, which writes the output. Decisions are made on the caller's."""
+    """Events arrive on the group's thread, which writes the output. Decisions are made on the caller's."""
 
     def __init__(
-        self, job: Job, team: Team, meeting: Meeting, console: Console, logs: Logs, deadline: float | None
+        self,
+        job: Job,
+        worker_group: WorkerGroup,
+        rendezvous: Rendezvous,
+        console: Console,
+        logs: Logs,
+        deadline: float | None,
     ) -> None:
-        self._job, self._team, self._console, self._logs = job, team, console, logs
-        self._meeting, self._deadline = meeting, deadline
-        self._watches = {worker.rank: Watch(worker) for worker in team.workers}
-        self._ranks = [watch for rank, watch in self._watches.items() if rank is not None]
-        self._outcomes = [watch.outcome for watch in self._watches.values()]
+        self._job, self._group, self._console, self._logs = job, worker_group, console, logs
+        self._rendezvous, self._deadline = rendezvous, deadline
+        self._monitors = {worker.rank: WorkerMonitor(worker) for worker in worker_group.workers}
+        self._ranks = [monitor for rank, monitor in self._monitors.items() if rank is not None]
+        self._outcomes = [monitor.outcome for monitor in self._monitors.values()]
         self._wake: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._signals: list[int] = []
         self._stacks_wanted = False
         self._finished: Finished | None = None
 
     def run(self) -> Verdict:
-        for worker in self._team.workers:
+        for worker in self._group.workers:
             self._logs.begin(worker)
         self._console.muted = False
         with signals.handled_by(self._wake.put, self._job.stop_signals):
-            self._team.start(self._on_event)
+            self._group.start(self._on_event)
             while not self._wait(self._over):
                 self._stacks_wanted = False
                 for message in self._stacks():
@@ -64,32 +70,32 @@ class Supervisor:
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Finished):
-            for worker in self._team.workers:
+            for worker in self._group.workers:
                 self._logs.flush(worker)
                 self._console.flush(worker)
             self._finished = event
         elif isinstance(event, Output):
-            self._on_output(self._watches[event.rank], event)
+            self._on_output(self._monitors[event.rank], event)
             if event.stream != "report" and not self._console.broken:
                 return
         else:
-            watch = self._watches[event.rank]
-            self._console.flush(watch.worker)
-            watch.ended(event)
+            monitor = self._monitors[event.rank]
+            self._console.flush(monitor.worker)
+            monitor.ended(event)
         self._wake.put(None)
 
-    def _on_output(self, watch: Watch, output: Output) -> None:
+    def _on_output(self, monitor: WorkerMonitor, output: Output) -> None:
         if output.stream != "report":
-            self._logs.write(watch.worker, output.stream, output.data)
-            self._console.show(watch.worker, output.stream, output.data)
+            self._logs.write(monitor.worker, output.stream, output.data)
+            self._console.show(monitor.worker, output.stream, output.data)
             if output.stream == "stderr":
-                watch.wrote_stderr(output.data)
+                monitor.wrote_stderr(output.data)
             return
-        for report in watch.reported(output.data):
+        for report in monitor.reported(output.data):
             # These are not printed by the worker, but its log must have them.
             unprinted = report.get("refusal") or (self._job.passthrough and report.get("exception"))
             if unprinted:
-                self._logs.write(watch.worker, "stderr", f"{unprinted}\n".encode(errors="backslashreplace"))
+                self._logs.write(monitor.worker, "stderr", f"{unprinted}\n".encode(errors="backslashreplace"))
             if "refusal" in report:
                 self._console.muted = True
 
@@ -118,29 +124,31 @@ class Supervisor:
         )
 
     def _all_exited(self) -> bool:
-        return not any(watch.outcome.running for watch in self._ranks)
+        return not any(monitor.outcome.running for monitor in self._ranks)
 
     def _timed_out(self) -> bool:
         return self._deadline is not None and time.monotonic() > self._deadline
 
     def _has_failed(self) -> bool:
-        for watch in self._watches.values():
-            if watch.outcome.failed_at is not None:
+        for monitor in self._monitors.values():
+            if monitor.outcome.failed_at is not None:
                 # After an exception a rank gets time to clean up, unless it hangs in doing so.
                 lingering = (
-                    watch.raised_at is not None and time.monotonic() < watch.raised_at + _LINGER_SECONDS
+                    monitor.raised_at is not None and time.monotonic() < monitor.raised_at + _LINGER_SECONDS
                 )
-                if not (lingering and watch.outcome.running):
+                if not (lingering and monitor.outcome.running):
                     return True
         return False
 
     def _deserted(self) -> bool:
         """Whether ranks are waiting at the rendezvous for one that has exited without ever coming."""
-        return any(watch.outcome.code == 0 and not watch.reached_store for watch in self._ranks) and any(
-            watch.outcome.running
-            and (waiting := watch.waiting)
+        return any(
+            monitor.outcome.code == 0 and not monitor.reached_store for monitor in self._ranks
+        ) and any(
+            monitor.outcome.running
+            and (waiting := monitor.waiting)
             and time.monotonic() > waiting[1] + _LINGER_SECONDS
-            for watch in self._ranks
+            for monitor in self._ranks
         )
 
     def _conclude(self) -> Verdict:
@@ -182,18 +190,18 @@ class Supervisor:
         messages = self._stacks()
         if timed_out:
             messages.append(f"timed out after {self._job.timeout_seconds:g} s")
-        if (meeting := self._meeting).nodes > 1:
-            place = host_and_port(meeting.address, meeting.port)
+        if (rendezvous := self._rendezvous).nodes > 1:
+            place = host_and_port(rendezvous.address, rendezvous.port)
             messages.append(
-                f"the {meeting.nodes} nodes meet at {place}, which each of them must be able to reach"
+                f"the {rendezvous.nodes} nodes meet at {place}, which each of them must be able to reach"
             )
-        for watch in self._ranks:
-            if watch.outcome.running and (waiting := watch.waiting):
-                messages.append(f"{watch.outcome} is waiting at {waiting[0]} for all ranks to join")
-        for watch in self._ranks:
-            if watch.outcome.code == 0:
-                early = "while others still ran" if watch.reached_store or timed_out else "without joining"
-                messages.append(f"missing: {watch.outcome} exited with code 0 {early}")
+        for monitor in self._ranks:
+            if monitor.outcome.running and (waiting := monitor.waiting):
+                messages.append(f"{monitor.outcome} is waiting at {waiting[0]} for all ranks to join")
+        for monitor in self._ranks:
+            if monitor.outcome.code == 0:
+                early = "while others still ran" if monitor.reached_store or timed_out else "without joining"
+                messages.append(f"missing: {monitor.outcome} exited with code 0 {early}")
         self._stop(signal.SIGTERM)
         self._report(messages)
         return Verdict(TIMED_OUT) if timed_out else Verdict(1, restartable=not self._signals)
@@ -203,28 +211,28 @@ class Supervisor:
             self._console.say(message)
 
     def _stacks(self) -> list[str]:
-        running = [watch for watch in self._watches.values() if watch.outcome.running]
-        for watch in running:
-            watch.stack = []
-        self._team.ask_for_stacks()
+        running = [monitor for monitor in self._monitors.values() if monitor.outcome.running]
+        for monitor in running:
+            monitor.stack = []
+        self._group.ask_for_stacks()
         # A stack comes in many small writes, with no mark at its end.
         self._wait(
             lambda: all(w.stack and time.monotonic() > w.heard_at + 0.3 for w in running), _STACK_SECONDS
         )
         return [
-            f"stack of {watch.outcome}:\n" + "\n".join(watch.stack)
-            if watch.stack
-            else f"{watch.outcome} gave no stack: it is suspended, stuck in a driver, or not running Python"
-            for watch in running
+            f"stack of {monitor.outcome}:\n" + "\n".join(monitor.stack)
+            if monitor.stack
+            else f"{monitor.outcome} gave no stack: it is suspended, stuck in a driver, or not running Python"
+            for monitor in running
         ]
 
     def _stop(self, signum: int, *, on_request: bool = False) -> None:
-        for watch in self._watches.values():
-            watch.stopping = True
+        for monitor in self._monitors.values():
+            monitor.stopping = True
         self._console.muted |= self._job.passthrough
         self._allow_grace(signum, on_request)
         if not self._finished:
-            self._team.stop(signal.SIGKILL, 0)  # the time is up, or a second Ctrl-C will not wait for it
+            self._group.stop(signal.SIGKILL, 0)  # the time is up, or a second Ctrl-C will not wait for it
             self._wait(lambda: self._finished, TEARDOWN_SECONDS)
         self._console.restore()
         if self._finished is None:
@@ -244,15 +252,15 @@ class Supervisor:
         # The usual period is long so that a checkpoint fits. A job that ends by itself waits that long only
         # for processes that act on the signal, and one that has succeeded does not even wait for those.
         usual = grace == USUAL_GRACE_SECONDS
-        if usual and not on_request and all(watch.outcome.code == 0 for watch in self._ranks):
+        if usual and not on_request and all(monitor.outcome.code == 0 for monitor in self._ranks):
             grace = brief
-        self._team.stop(signum, grace)
+        self._group.stop(signum, grace)
         if self._wait(over, brief) or grace == brief:
             return
         # What a shell script runs in the background ignores Ctrl-C.
         interrupted = signum == signal.SIGINT and self._all_exited()
         if usual and (interrupted or not (on_request or self._signals)):
-            self._team.hurry()
+            self._group.hurry()
         if not self._wait(over, min(grace - brief, _SETTLE_SECONDS)) and os.isatty(2):
             self._console.say(f"the workers have {grace:g} s to stop; Ctrl-C kills them now")
         self._wait(over, grace - brief - _SETTLE_SECONDS)

@@ -16,9 +16,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from meshwright import products
-from meshwright.lowering import entering, gather_queue, growing, intrinsics, randomness, saving
-from meshwright.lowering.gradients import nothing
+from meshwright.lowering import gather_queue, grad_sync, intrinsics, kv_append, randomness, rematerialize
+from meshwright.lowering.autograd_collectives import nothing
 from meshwright.lowering.group import Group
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import DEVICE, Complex, Constant, Items, Op, Value, from_name, resolve
@@ -41,21 +40,26 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
     "local.mean_part": intrinsics.mean_part,
     "local.cross_entropy": intrinsics.cross_entropy,
     "local.row_norm": intrinsics.row_norm,
-    "local.linear": products.linear,
     "local.nothing": nothing,
-    "local.append": growing.append,
-    "local.await_sums": entering.await_sums,
+    "local.append": kv_append.append,
+    "local.await_sums": grad_sync.await_sums,
     "local.open_queues": gather_queue.open_queues,
     "local.prefetched": gather_queue.prefetched,
 }
 _SEVERAL_RESULTS: dict[str, Callable[..., Any]] = {
     "local.delegated": intrinsics.delegated,
-    "local.enter": entering.enter,
+    "local.enter": grad_sync.enter,
     "local.seeded": randomness.seeded,
-    "local.regathering": saving.regathering,
-    "local.recomputed": saving.recomputed,
+    "local.regathering": rematerialize.regathering,
+    "local.recomputed": rematerialize.recomputed,
 }
 _INTRINSICS |= _SEVERAL_RESULTS
+
+
+def register_intrinsic(name: str, function: Callable[..., torch.Tensor]) -> str:
+    """Lets a backend's pass put `function` in a graph. Returns the target to give such an operator."""
+    _INTRINSICS[target := f"local.{name}"] = function
+    return target
 
 
 @dataclass(frozen=True)

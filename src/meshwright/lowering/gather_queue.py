@@ -10,15 +10,15 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from meshwright.lowering.gradients import Unchanged
-from meshwright.lowering.group import Deal, Group
+from meshwright.lowering.autograd_collectives import Unchanged
+from meshwright.lowering.group import Group, Partition
 
 Slot: TypeAlias = tuple[int, int]
 """The number of a queue, and a place in it."""
 
 
 class Gather(NamedTuple):
-    deal: Deal
+    partition: Partition
     reach: int
     """The last gather of its pass that is started before this one is used."""
     weight: int | None
@@ -42,9 +42,9 @@ class Queue:
             self._started.pop(passed)()
         for each in range(index, reach + 1):
             if each not in self._started and each in self.shards:
-                deal, _, _, casts = self._gathers[each]
+                partition, _, _, casts = self._gathers[each]
                 shard = functools.reduce(Tensor.to, casts, self.shards[each].tensor)
-                self._started[each] = self.group.start_gather(shard, deal)
+                self._started[each] = self.group.start_gather(shard, partition)
         return self._started.pop(index)()
 
 
@@ -64,7 +64,9 @@ def open_queues(schedule: Schedule, weights: Sequence[Tensor], groups: Sequence[
     return schedule(weights, groups)
 
 
-def prefetched(queues: Sequence[Queue], shard: Tensor, deal: Deal, slot: Slot, again: Slot | None) -> Tensor:
-    """`gather(shard, deal)`. `again` is its slot in the backward pass, if it is recomputed."""
+def prefetched(
+    queues: Sequence[Queue], shard: Tensor, partition: Partition, slot: Slot, again: Slot | None
+) -> Tensor:
+    """`gather(shard, partition)`. `again` is its slot in the backward pass, if it is recomputed."""
     number, index = again if again and torch.is_grad_enabled() else slot
-    return queues[number].group.finish_gather(shard, deal, lambda: queues[number].take(index))
+    return queues[number].group.finish_gather(shard, partition, lambda: queues[number].take(index))

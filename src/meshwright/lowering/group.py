@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import torch
 
-Deal: TypeAlias = tuple[int, int, Sequence[int], Sequence[int]]
+Partition: TypeAlias = tuple[int, int, Sequence[int], Sequence[int]]
 """A dim, the `outer` and `widths` of its `Cut`, and the number of units that each rank has."""
 Parcel: TypeAlias = tuple[int, torch.Tensor]
 """A peer's index, and a contiguous tensor."""
@@ -33,16 +33,16 @@ class Group(ABC):
     def all_gather(self, tensor: torch.Tensor, dim: int, sizes: Sequence[int]) -> list[torch.Tensor]:
         """Each rank's tensor, whose size along `dim` is in `sizes`. Valid until the next collective."""
 
-    def gather(self, tensor: torch.Tensor, deal: Deal) -> torch.Tensor:
-        return join(self.all_gather(tensor, deal[0], extents(deal)), deal)
+    def gather(self, tensor: torch.Tensor, partition: Partition) -> torch.Tensor:
+        return join(self.all_gather(tensor, partition[0], extents(partition)), partition)
 
-    def take(self, tensor: torch.Tensor, deal: Deal) -> torch.Tensor:
-        return part(tensor, deal, self.index)
+    def take(self, tensor: torch.Tensor, partition: Partition) -> torch.Tensor:
+        return part(tensor, partition, self.index)
 
-    def reduce_scatter(self, tensor: torch.Tensor, deal: Deal) -> torch.Tensor:
-        return part(self.all_reduce(tensor), deal, self.index).clone()
+    def reduce_scatter(self, tensor: torch.Tensor, partition: Partition) -> torch.Tensor:
+        return part(self.all_reduce(tensor), partition, self.index).clone()
 
-    def all_to_all(self, tensor: torch.Tensor, have: Deal, want: Deal) -> torch.Tensor:
+    def all_to_all(self, tensor: torch.Tensor, have: Partition, want: Partition) -> torch.Tensor:
         return join(
             [part(each, want, self.index) for each in self.all_gather(tensor, have[0], extents(have))], have
         )
@@ -65,19 +65,19 @@ class Group(ABC):
         )
         return lambda: sums
 
-    def start_gather(self, tensor: torch.Tensor, deal: Deal) -> Callable[[], torch.Tensor]:
+    def start_gather(self, tensor: torch.Tensor, partition: Partition) -> Callable[[], torch.Tensor]:
         """The result is to be asked for once."""
-        whole = self.gather(tensor, deal)
+        whole = self.gather(tensor, partition)
         return lambda: whole
 
     def finish_gather(
-        self, tensor: torch.Tensor, deal: Deal, finish: Callable[[], torch.Tensor]
+        self, tensor: torch.Tensor, partition: Partition, finish: Callable[[], torch.Tensor]
     ) -> torch.Tensor:
-        """Stands for `gather(tensor, deal)`, whose values `finish` gives."""
+        """Stands for `gather(tensor, partition)`, whose values `finish` gives."""
         return finish()
 
-    def start_reduce_scatter(self, tensor: torch.Tensor, deal: Deal) -> Callable[[], torch.Tensor]:
-        own = self.reduce_scatter(tensor, deal)
+    def start_reduce_scatter(self, tensor: torch.Tensor, partition: Partition) -> Callable[[], torch.Tensor]:
+        own = self.reduce_scatter(tensor, partition)
         return lambda: own
 
     def start_exchange(self, sent: Sequence[Parcel], received: Sequence[Parcel]) -> Callable[[], object]:
@@ -96,35 +96,35 @@ def unflatten(flat: torch.Tensor, shapes: Sequence[torch.Size]) -> list[torch.Te
     return [piece.view(shape) for piece, shape in zip(pieces, shapes)]
 
 
-def extents(deal: Deal) -> list[int]:
-    _, outer, widths, shares = deal
+def extents(partition: Partition) -> list[int]:
+    _, outer, widths, shares = partition
     return [outer * share * sum(widths) for share in shares]
 
 
-def part(whole: torch.Tensor, deal: Deal, index: int) -> torch.Tensor:
-    dim, outer, widths, shares = deal
+def part(whole: torch.Tensor, partition: Partition, index: int) -> torch.Tensor:
+    dim, outer, widths, shares = partition
     start, share = sum(shares[:index]), shares[index]
     if whole.is_sparse:
         positions = torch.arange(whole.shape[dim], device=whole.device)
         return whole.index_select(dim, part(positions, (0, outer, widths, shares), index))
     if outer == 1 and len(widths) == 1:
         return whole.narrow(dim, start * widths[0], share * widths[0])
-    pairs = zip(stretches(whole, deal, sum(shares)), widths)
-    parts = [stretch.narrow(dim + 1, start * width, share * width) for stretch, width in pairs]
+    pairs = zip(sections(whole, partition, sum(shares)), widths)
+    parts = [section.narrow(dim + 1, start * width, share * width) for section, width in pairs]
     return torch.cat(parts, dim + 1).flatten(dim, dim + 1)
 
 
-def join(pieces: Sequence[torch.Tensor], deal: Deal) -> torch.Tensor:
+def join(pieces: Sequence[torch.Tensor], partition: Partition) -> torch.Tensor:
     """The inverse of `part`, as a new tensor."""
-    dim, outer, widths, shares = deal
+    dim, outer, widths, shares = partition
     if outer == 1 and len(widths) == 1:
         return torch.cat(list(pieces), dim)
-    by_rank = [stretches(piece, deal, share) for piece, share in zip(pieces, shares)]
+    by_rank = [sections(piece, partition, share) for piece, share in zip(pieces, shares)]
     return torch.cat([each for parts in zip(*by_rank) for each in parts], dim + 1).flatten(dim, dim + 1)
 
 
-def stretches(tensor: torch.Tensor, deal: Deal, units: int) -> Sequence[torch.Tensor]:
-    """Views of a tensor of so many units. The deal's dim becomes two: `outer`, and the stretch."""
-    dim, outer, widths, _ = deal
+def sections(tensor: torch.Tensor, partition: Partition, units: int) -> Sequence[torch.Tensor]:
+    """Views of a tensor of so many units. The partition's dim becomes two: `outer`, and the section."""
+    dim, outer, widths, _ = partition
     repeats = tensor.unflatten(dim, (outer, units * sum(widths)))
     return torch.split_with_sizes(repeats, [units * width for width in widths], dim + 1)

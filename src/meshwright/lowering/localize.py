@@ -7,14 +7,14 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from meshwright.errors import PlanError
-from meshwright.lowering.buckets import ENTER, bucketed
+from meshwright.lowering.grad_buckets import ENTER, bucketed
 from meshwright.lowering.randomness import SEED
 from meshwright.lowering.rank_graph import RankGraph, Segment, nested
 from meshwright.lowering.recompute import joined
-from meshwright.planning import writes
-from meshwright.planning.backward import recomputed
-from meshwright.planning.moves import is_gathered_again
-from meshwright.planning.placed import Choice, Placed, entering_axes
+from meshwright.planning import mutations
+from meshwright.planning.placed_graph import Choice, PlacedGraph, entering_axes
+from meshwright.planning.reshards import is_gathered_again
+from meshwright.planning.saved_tensors import recomputed
 from meshwright.sharding.layout import (
     PARTIAL,
     Layout,
@@ -27,13 +27,13 @@ from meshwright.sharding.layout import (
 )
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.op import DEVICE, Constant, Items, Op, Value, resolve
-from meshwright.sharding.route import Holdings, Step
+from meshwright.sharding.redistribute import Holdings, Step
 from meshwright.sharding.rules import rule_for
 from meshwright.sharding.sizes import Size, product
 
 
 def localize(
-    placed: Placed,
+    placed: PlacedGraph,
     mesh: Mesh,
     rank: int,
     layouts: Sequence[Layout | None] | None = None,
@@ -46,11 +46,13 @@ def localize(
     """
     graph, lowering = placed.graph, _Lowering(placed, mesh, rank, seeded, unsummed)
     inputs = tuple(lowering.local(value, placed.sources[value.name]) for value in graph.inputs)
-    borrowed = {value: lowering.local(value, placed.sources[value.name]) for value in writes.borrowed(placed)}
+    borrowed = {
+        value: lowering.local(value, placed.sources[value.name]) for value in mutations.borrowed(placed)
+    }
     for value in borrowed:
         lowering.hold_whole(value)
-    stretches = recomputed(graph) if placed.recomputes else []
-    starts = {index: stretch.start for stretch in stretches for index in stretch}
+    regions = recomputed(graph) if placed.recomputes else []
+    starts = {index: region.start for region in regions for index in region}
     for index, (op, choice) in enumerate(placed.steps()):
         if starts.get(index, index) == index:
             lowering.segments.append(Segment([], index in starts))
@@ -58,7 +60,9 @@ def localize(
     lowering.segments.append(Segment([]))
     for value, shard in borrowed.items():
         updated = lowering.as_layout(value, placed.sources[value.name])
-        lowering.ops.append(Op("aten.copy_.default", {"self": shard, "src": updated}, (), pinned=True))
+        lowering.ops.append(
+            Op("aten.copy_.default", {"self": shard, "src": updated}, (), has_side_effects=True)
+        )
     outputs = tuple(
         (borrowed[output] if output in borrowed and splits(layout) else lowering.as_layout(output, layout))
         if isinstance(output, Value) and layout
@@ -72,12 +76,12 @@ def localize(
     return RankGraph(inputs, joined(segments, outputs, lowering.learning | tickets), outputs)
 
 
-def deal_of(layout: Layout, axis: int, mesh: Mesh, at: tuple[int, ...]) -> Any:
+def partition_of(layout: Layout, axis: int, mesh: Mesh, at: tuple[int, ...]) -> Any:
     """How `axis` deals out the units that the axes before it left to the rank at `at`."""
     split = layout[axis]
     assert isinstance(split, Split)
     _, units = held_units(layout[:axis], mesh, at).get(split, (0, split.cut.units))
-    shares = tuple(mesh.deal(axis, units, index)[1] for index in range(mesh.shape[axis]))
+    shares = tuple(mesh.share(axis, units, index)[1] for index in range(mesh.shape[axis]))
     return (split.dim, split.cut.outer, split.cut.widths, shares)
 
 
@@ -92,12 +96,12 @@ class _Gathered(NamedTuple):
     whole: Value
     shard: Value
     axis: int
-    deal: Any
+    partition: Any
 
 
 class _Lowering:
     def __init__(
-        self, placed: Placed, mesh: Mesh, rank: int, seeded: bool, unsummed: Collection[str]
+        self, placed: PlacedGraph, mesh: Mesh, rank: int, seeded: bool, unsummed: Collection[str]
     ) -> None:
         self._summed = placed.graph.needs_gradient.difference(unsummed)
         self.segments = [Segment([])]
@@ -137,7 +141,7 @@ class _Lowering:
         return self._held(value, target)
 
     def add(self, op: Op, choice: Choice) -> None:
-        if op.pinned and not writes.is_local(op, choice, self._layouts, self._graph.written):
+        if op.has_side_effects and not mutations.is_local(op, choice, self._layouts, self._graph.written):
             raise PlanError(
                 f"{op.target} ({op.line}) works on memory that is written in place, and the plan would run "
                 "it on a copy. Plan again; if that does not help, it is a fault in Meshwright: report it."
@@ -178,13 +182,13 @@ class _Lowering:
         if viewed and resolve(op.target).is_view:
             self._viewed |= {value.name: next(iter(viewed.values())) for value in results}
         lent = dict.fromkeys(name for v, name in viewed.items() if is_gathered_again(self._graph, op, v))
-        if lent and not (self.segments[-1].is_recomputed or op.pinned or op.gives_size):
+        if lent and not (self.segments[-1].is_recomputed or op.has_side_effects or op.gives_size):
             chains = [self._gathers_of(name, range(self._mesh.ndim)) for name in lent]
             wrap(
                 "local.regathering",
                 wholes=Items(tuple(chain[0].whole for chain in chains)),
                 shards=Items(tuple(chain[-1].shard for chain in chains)),
-                routes=[[(each.axis, each.deal) for each in reversed(chain)] for chain in chains],
+                routes=[[(each.axis, each.partition) for each in reversed(chain)] for chain in chains],
                 axes=Items(tuple(range(self._mesh.ndim))),
             )
 
@@ -222,7 +226,7 @@ class _Lowering:
         local = _as_view(rule.localize(local, op, offset) if rule.localize else local)
         if rule.sums_itself:
             axes = [axis for axis, _ in splits(choice[0]) if not isinstance(choice[-1][axis], Split)]
-            self.ops.append(local.with_args(axes=Items(tuple(axes))).replace(pinned=True))
+            self.ops.append(local.with_args(axes=Items(tuple(axes))).replace(has_side_effects=True))
         else:
             self.ops.append(
                 local.replace(needs=tuple(share for share in shares if not isinstance(share, int)))
@@ -236,18 +240,19 @@ class _Lowering:
             self._nothing(result, [source] if self._graph.train else [])
             return
         sides = [layout for layout in (step.before, step.after) if isinstance(layout[step.axis], Split)]
-        deals = {
-            f"deal{index}": deal_of(side, step.axis, self._mesh, self._at) for index, side in enumerate(sides)
+        partitions = {
+            f"partition{index}": partition_of(side, step.axis, self._mesh, self._at)
+            for index, side in enumerate(sides)
         }
         if step.kind == "keep":
-            deals = {"owner": step.after[step.axis]}
+            partitions = {"owner": step.after[step.axis]}
         elif step.kind == "broadcast":
-            deals = {"owner": step.before[step.axis], "shape": result.shape}
+            partitions = {"owner": step.before[step.axis], "shape": result.shape}
         elif step.kind == "all-gather":
-            self._gathered[result.name] = _Gathered(result, source, step.axis, deals["deal0"])
+            self._gathered[result.name] = _Gathered(result, source, step.axis, partitions["partition0"])
         name = "gather" if step.kind == "all-gather" else step.kind.replace("-", "_")
-        args = {"axis": step.axis, "tensor": source, **deals}
-        self.ops.append(Op(f"group.{name}", args, (result,), pinned=step.communicates))
+        args = {"axis": step.axis, "tensor": source, **partitions}
+        self.ops.append(Op(f"group.{name}", args, (result,), has_side_effects=step.communicates))
 
     def _enter(self, value: Value, axes: tuple[int, ...]) -> Value:
         """What was gathered for this work needs only its own part of the gradient's sum."""
@@ -255,7 +260,7 @@ class _Lowering:
             chain = self._gathers_of(value.name, axes)
             order = dict.fromkeys([*(each.axis for each in chain), *reversed(axes)])  # the slowest link last
             args: dict[str, Any] = {"tensor": value, "origin": chain[-1].shard if chain else value}
-            args |= {"deals": tuple(each.deal for each in chain), "axes": Items(tuple(order))}
+            args |= {"partitions": tuple(each.partition for each in chain), "axes": Items(tuple(order))}
             self._entered[value, axes] = self._copy_of(value)
             self.ops.append(Op(ENTER, args, (self._entered[value, axes],)))
         return self._entered[value, axes]

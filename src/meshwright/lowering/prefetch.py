@@ -16,7 +16,7 @@ import torch
 
 from meshwright.capture.graph import Graph
 from meshwright.lowering.gather_queue import Gather, Schedule, Slot
-from meshwright.lowering.group import Deal, Group, extents
+from meshwright.lowering.group import Group, Partition, extents
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.planning.prefetch import block_bytes, is_cast, reaches
 from meshwright.sharding.op import Items, Op, Value, from_name
@@ -32,7 +32,7 @@ class _Use(NamedTuple):
     position: int
     """Among the weights that the operator gathers again."""
     axis: int
-    deal: Deal
+    partition: Partition
     size: int
     parameter: Value | None = None
     casts: tuple[torch.dtype, ...] = ()
@@ -68,14 +68,14 @@ def prefetching(own: RankGraph, whole: Graph, groups: Sequence[Group]) -> RankGr
             gathers = []
             for index, (use, reach) in enumerate(zip(uses, reaches([use.size for use in uses], budget))):
                 slots[id(use.op)][is_backward, use.position] = (len(passes), index)
-                gathers.append(Gather(use.deal, reach, places.get(use.parameter), use.casts))
+                gathers.append(Gather(use.partition, reach, places.get(use.parameter), use.casts))
             passes.append((axis, gathers))
 
     ops = [_rewritten(op, slots) for op in own.ops]
     args: dict[str, Any] = {"schedule": Schedule(passes), "weights": Items(tuple(weights))}
     args["axes"] = Items(tuple(range(len(groups))))
     first = next(index for index, op in enumerate(ops) if _QUEUES in op.inputs)
-    ops.insert(first, Op("local.open_queues", args, (_QUEUES,), pinned=True))
+    ops.insert(first, Op("local.open_queues", args, (_QUEUES,), has_side_effects=True))
     return replace(own, ops=ops)
 
 
@@ -85,32 +85,32 @@ def _inside(op: Op) -> Sequence[Op]:
 
 def _gather_of(op: Op, makers: dict[str, Op], parameters: set[str]) -> _Use | None:
     """If it gathers a parameter, as it is stored or after casts, which the queue can do ahead too."""
-    shard, deal = op.inputs[0], op.get("deal0")
+    shard, partition = op.inputs[0], op.get("partition0")
     source, casts = shard, list[torch.dtype]()
     while (maker := makers.get(source.name)) and is_cast(maker):
         casts.insert(0, from_name(source.dtype))
         source = maker.inputs[0]
-    size = _gathered_bytes(shard, deal)
+    size = _gathered_bytes(shard, partition)
     # A rank with an empty shard skips the casts, so it could not tell where its operand comes from.
-    if size is None or source.name not in parameters or (casts and 0 in deal[3]):
+    if size is None or source.name not in parameters or (casts and 0 in partition[3]):
         return None
-    return _Use(op, 0, op.get("axis"), deal, size, source, tuple(casts))
+    return _Use(op, 0, op.get("axis"), partition, size, source, tuple(casts))
 
 
 def _loans_of(op: Op) -> Iterator[_Use]:
     """Of a route along several axes, only the first gather can start ahead."""
-    for position, (shard, ((axis, deal), *_)) in enumerate(zip(op.get("shards"), op.get("routes"))):
-        if (size := _gathered_bytes(shard, deal)) is not None:
-            yield _Use(op, position, axis, deal, size)
+    for position, (shard, ((axis, partition), *_)) in enumerate(zip(op.get("shards"), op.get("routes"))):
+        if (size := _gathered_bytes(shard, partition)) is not None:
+            yield _Use(op, position, axis, partition, size)
 
 
-def _gathered_bytes(shard: Value, deal: Deal) -> int | None:
+def _gathered_bytes(shard: Value, partition: Partition) -> int | None:
     """None if that depends on the call."""
-    dim, outer, widths, shares = deal
+    dim, outer, widths, shares = partition
     others: Any = [*shard.shape[:dim], *shard.shape[dim + 1 :]]
     if not all(isinstance(size, int) for size in (*others, outer, *widths, *shares)):
         return None
-    return int(math.prod(others) * sum(extents(deal)) * from_name(shard.dtype).itemsize)
+    return int(math.prod(others) * sum(extents(partition)) * from_name(shard.dtype).itemsize)
 
 
 def _rewritten(op: Op, slots: _Slots) -> Op:
@@ -125,7 +125,7 @@ def _rewritten(op: Op, slots: _Slots) -> Op:
     if own is None:
         return op
     if op.target == "group.gather":
-        args = {"queues": _QUEUES, "shard": op.inputs[0], "deal": op.get("deal0")}
+        args = {"queues": _QUEUES, "shard": op.inputs[0], "partition": op.get("partition0")}
         args |= {"slot": own[False, 0], "again": own.get((True, 0))}
         return op.replace(target="local.prefetched", args=args)
     args = {"queues": _QUEUES, "slots": [own.get((True, each)) for each in range(len(op.get("shards")))]}

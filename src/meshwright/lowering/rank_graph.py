@@ -19,7 +19,7 @@ class RankGraph:
 
 @dataclass(frozen=True)
 class Segment:
-    """What one operator of the plan became, or a stretch of them that is recomputed."""
+    """What one operator of the plan became, or a region of them that is recomputed."""
 
     ops: list[Op]
     is_recomputed: bool = False
@@ -32,7 +32,7 @@ def nested(target: str, ops: list[Op], results: Sequence[Value], **args: Any) ->
     sizes = dict.fromkeys(symbol for op in ops for size in sizes_in(op) for symbol in symbols(size))
     own: dict[str, Any] = {"sizes": Items(tuple(sizes)), "body": RankGraph(inputs, ops, tuple(results))}
     own |= {"tensors": Items(inputs), **args}
-    return Op(target, own, tuple(results), ops[0].module, ops[0].line, any(op.pinned for op in ops))
+    return Op(target, own, tuple(results), ops[0].module, ops[0].line, any(op.has_side_effects for op in ops))
 
 
 def sizes_in(op: Op) -> Iterator[Symbol | Expr]:

@@ -1,4 +1,4 @@
-"""Turns each recomputed stretch into one operator."""
+"""Turns each recomputed region into one operator."""
 
 from __future__ import annotations
 

@@ -27,26 +27,24 @@ _ALLOCATING = {f"aten.{name}" for name in _ATEN.split()} | {
 
 def reducing_in_place(graph: RankGraph) -> RankGraph:
     leaves = list(_leaves(graph))
-    makers = {value.name: (op, stretch) for op, stretch in leaves for value in op.results}
+    makers = {value.name: (op, region) for op, region in leaves for value in op.results}
     uses = Counter(value.name for op, _ in leaves for value in op.inputs)
     uses.update(output.name for output in graph.outputs if isinstance(output, Value))
 
-    def owns_operand(op: Op, stretch: Op | None) -> bool:
+    def owns_operand(op: Op, region: Op | None) -> bool:
         name = op.inputs[0].name
         if uses[name] > 1 or name not in makers:
             return False
         maker, home = makers[name]
-        if stretch is not None and home is not stretch:  # a recomputed stretch reads its inputs twice
+        if region is not None and home is not region:  # a recomputed region reads its inputs twice
             return False
-        if maker.is_torchs and maker.pinned:
+        if maker.is_torchs and maker.has_side_effects:
             return False
         if maker.is_torchs and resolve(maker.target).is_view:
             return len(maker.results) == 1 and owns_operand(maker, home)
         return maker.kind in _ALLOCATING or (maker.kind == "aten.einsum" and len(maker.inputs) > 1)
 
-    chosen = {
-        id(op) for op, stretch in leaves if op.target == "group.all_reduce" and owns_operand(op, stretch)
-    }
+    chosen = {id(op) for op, region in leaves if op.target == "group.all_reduce" and owns_operand(op, region)}
 
     def rewritten(part: RankGraph) -> Any:
         return replace(part, ops=[rewrite(op) for op in part.ops])
@@ -59,10 +57,10 @@ def reducing_in_place(graph: RankGraph) -> RankGraph:
     return rewritten(graph) if chosen else graph
 
 
-def _leaves(graph: RankGraph, stretch: Op | None = None) -> Iterator[tuple[Op, Op | None]]:
-    """Each operator that holds no others, with the recomputed stretch that it is in."""
+def _leaves(graph: RankGraph, region: Op | None = None) -> Iterator[tuple[Op, Op | None]]:
+    """Each operator that holds no others, with the recomputed region that it is in."""
     for op in graph.ops:
         if isinstance(body := op.get("body"), RankGraph):
-            yield from _leaves(body, op if op.target == "local.recomputed" else stretch)
+            yield from _leaves(body, op if op.target == "local.recomputed" else region)
         else:
-            yield op, stretch
+            yield op, region

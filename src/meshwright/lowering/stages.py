@@ -10,7 +10,7 @@ from meshwright.capture.cleanup import without_unused
 from meshwright.lowering.localize import localize
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.planning.microbatches import Division
-from meshwright.planning.placed import Choice, Placed, entering_axes
+from meshwright.planning.placed_graph import Choice, PlacedGraph, entering_axes
 from meshwright.planning.stages import stages_of, unstaged
 from meshwright.sharding.layout import local_shape, replicated
 from meshwright.sharding.mesh import Mesh
@@ -54,7 +54,7 @@ class Stages:
 
 
 def lower_stages(
-    placed: Placed, division: Division, axis: int | None, mesh: Mesh, rank: int, seeded: bool
+    placed: PlacedGraph, division: Division, axis: int | None, mesh: Mesh, rank: int, seeded: bool
 ) -> Stages:
     graph, at, whole = placed.graph, mesh.coordinates(rank), replicated(mesh)
     loss = graph.outputs[0]
@@ -127,7 +127,7 @@ def lower_stages(
     )
 
 
-def _plain_sums(body: Placed) -> dict[str, tuple[int, ...]]:
+def _plain_sums(body: PlacedGraph) -> dict[str, tuple[int, ...]]:
     """The parameters that are used as they are stored, always in work that is split along the same axes."""
     ways: dict[str, set[tuple[int, ...]]] = {value.name: set() for value in body.graph.parameters}
     for op, choice in body.steps():
@@ -138,7 +138,7 @@ def _plain_sums(body: Placed) -> dict[str, tuple[int, ...]]:
     return {name: min(axes) for name, axes in ways.items() if len(axes) == 1 and all(axes)}
 
 
-def _gradient_flows(body: Placed, stages: Sequence[int], loss: Value) -> set[tuple[str, int]]:
+def _gradient_flows(body: PlacedGraph, stages: Sequence[int], loss: Value) -> set[tuple[str, int]]:
     """Each value that gets a gradient from the loss, with a stage from which it does."""
     learning, reached, flows = body.graph.needs_gradient, {loss.name}, set[tuple[str, int]]()
     for stage, op in reversed(list(zip(stages, body.graph.ops))):

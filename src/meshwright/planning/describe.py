@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from meshwright.planning.cost import Costs
 from meshwright.planning.memory import parameter_bytes, usage
 from meshwright.planning.microbatches import one_at_a_time
-from meshwright.planning.moves import Move
-from meshwright.planning.placed import Choice, Placed
+from meshwright.planning.placed_graph import Choice, PlacedGraph
+from meshwright.planning.reshards import Reshard
 from meshwright.planning.summary import Collective, Replicated, SplitDim, Summary, Weight
 from meshwright.planning.timing import timing
 from meshwright.sharding.dist_op import DistOp, DistTensor
@@ -37,7 +37,7 @@ def by_rank(mesh: Mesh, items: Sequence[T]) -> list[T]:
     return [items[mesh._position(rank)] for rank in sorted(mesh.ranks)]
 
 
-def dist_ops(placed: Placed, costs: Costs) -> list[DistOp]:
+def dist_ops(placed: PlacedGraph, costs: Costs) -> list[DistOp]:
     """Annotations are no operators: they show on the tensors that they are about."""
     graph, mesh = placed.graph, costs.mesh
     names: dict[str, str] = {}
@@ -92,7 +92,7 @@ def _implementation(op: Op, choice: Choice, mesh: Mesh) -> str:
     return ", ".join(ways) or ("replicated" if has_rule(op) or not op.inputs else "replicated (no rule)")
 
 
-def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Summary:
+def summarize(placed: PlacedGraph, costs: Costs, limits: Sequence[int] | None) -> Summary:
     graph, mesh, used = placed.graph, costs.mesh, usage(placed, costs)
     times = timing(placed, costs)
     seconds, compute = list(times.ops), sum(times.ops) + times.update
@@ -136,7 +136,7 @@ def summarize(placed: Placed, costs: Costs, limits: Sequence[int] | None) -> Sum
     )
 
 
-def _reason(move: Move, maker: Op | None, user: Op | None) -> str:
+def _reason(move: Reshard, maker: Op | None, user: Op | None) -> str:
     made = (
         f"the result of {_short(maker)}"
         if maker

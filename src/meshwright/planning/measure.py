@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 import msgspec
 import torch
 
-from meshwright import cache, products
+from meshwright import torch_compat
 from meshwright.devices.profiles import Profile
+from meshwright.support import cache
 
 _METHOD = 4
 """Part of the cache key: raise it when the measurement changes."""
@@ -63,9 +64,8 @@ def _measure(device: torch.device) -> Profile:
 
 def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Small matrices come first: a processor without 16-bit arithmetic would take long over large ones."""
-    linear: Callable[..., object] = (
-        products.linear if products.onednn_is_faster() else torch.nn.functional.linear
-    )
+    uses_onednn = device.type == "cpu" and dtype == torch.float32 and torch_compat.onednn_is_faster()
+    linear: Callable[..., object] = torch_compat.onednn_linear if uses_onednn else torch.nn.functional.linear
     for side in (128, 256, 512) if device.type == "cpu" else (1024, 2048, 4096):
         matrix = torch.ones(side, side, dtype=dtype, device=device)
         seconds = _least_seconds(functools.partial(linear, matrix, matrix), device)

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshwright.capture.graph import Graph
-from meshwright.planning.backward import crossing, recomputed, saved_by
 from meshwright.planning.cost import Costs
-from meshwright.planning.moves import moves
-from meshwright.planning.overlap import Overlap
-from meshwright.planning.placed import Placed, gathered_outputs
+from meshwright.planning.pipeline_overlap import Overlap
+from meshwright.planning.placed_graph import PlacedGraph, gathered_outputs
 from meshwright.planning.prefetch import gathered_ahead
+from meshwright.planning.reshards import moves
+from meshwright.planning.saved_tensors import crossing, recomputed, saved_by
 from meshwright.sharding.layout import is_whole
 from meshwright.sharding.op import Value, resolve
 from meshwright.sharding.sizes import symbols
@@ -53,12 +53,12 @@ class _Span(NamedTuple):
     copies: float | NDArray[np.float64]
 
 
-def parameter_bytes(placed: Placed, costs: Costs) -> list[int]:
+def parameter_bytes(placed: PlacedGraph, costs: Costs) -> list[int]:
     held = (costs.bytes_by_rank(value, placed.sources[value.name]) for value in placed.graph.parameters)
     return [int(size) for size in sum(held, np.zeros(costs.mesh.size, dtype=np.int64))]
 
 
-def usage(placed: Placed, costs: Costs) -> Usage:
+def usage(placed: PlacedGraph, costs: Costs) -> Usage:
     timeline, ranks = _Timeline(placed, costs), costs.mesh.size
     spans = timeline.spans
     sizes = np.array([span.size * span.copies for span in spans]).astype(np.int64)
@@ -85,7 +85,7 @@ def usage(placed: Placed, costs: Costs) -> Usage:
 
 
 class _Timeline:
-    def __init__(self, placed: Placed, costs: Costs) -> None:
+    def __init__(self, placed: PlacedGraph, costs: Costs) -> None:
         self._placed, self._costs, self._graph = placed, costs, placed.graph
         graph, count = placed.graph, len(placed.graph.ops)
         self.spans: list[_Span] = []
@@ -93,17 +93,17 @@ class _Timeline:
         self._owners, self._overlap = _owners(graph), Overlap.of(placed, costs)
         self._uses = {self._owner(v): index for index, op in enumerate(graph.ops) for v in op.tensors}
         self._uses |= {self._owner(value): count for value in gathered_outputs(graph)}
-        stretches = recomputed(graph) if placed.recomputes else []
-        self._stretch_of = {index: stretch for stretch in stretches for index in stretch}
+        regions = recomputed(graph) if placed.recomputes else []
+        self._region_of = {index: region for region in regions for index in region}
         # For each value that backward needs, the moment when it is done with it.
         self._saved: dict[str, int] = {}
         self._remade: dict[str, int] = {}
         for index, op in reversed(list(enumerate(graph.ops))):
-            saved = self._remade if index in self._stretch_of else self._saved
+            saved = self._remade if index in self._region_of else self._saved
             saved |= {value.name: self._back(index) for value in saved_by(op, graph.needs_gradient)}
-        for stretch in stretches:
-            for value in crossing(graph, stretch):
-                self._saved[value.name] = max(self._saved.get(value.name, 0), self._back(stretch.start))
+        for region in regions:
+            for value in crossing(graph, region):
+                self._saved[value.name] = max(self._saved.get(value.name, 0), self._back(region.start))
         self._add_sources()
         self._add_results()
         self._add_communication()
@@ -151,8 +151,8 @@ class _Timeline:
                 name = value.name
                 last = self.end if name in state else max(self._uses[name], saved.get(name, 0))
                 self._hold("state" if name in state else "activations", value, index, last)
-                if name in remade and name not in saved and index in self._stretch_of:
-                    self._hold("activations", value, self._back(self._stretch_of[index][-1]), remade[name])
+                if name in remade and name not in saved and index in self._region_of:
+                    self._hold("activations", value, self._back(self._region_of[index][-1]), remade[name])
                 if name in graph.needs_gradient:
                     self._hold("activations", value, self._back(self._uses[name]), self._back(index))
             if op.kind == "aten.cross_entropy_loss":  # the probabilities, and in backward their gradient
@@ -182,7 +182,7 @@ class _Timeline:
                 size = np.full(costs.mesh.size, staging)
                 self.spans.append(_Span("communication", None, size, first, first, 1))
         if self._graph.device_type != "cpu":  # CPU ranks of one host have nothing to overlap a gather with
-            for move, start, use in gathered_ahead(self._placed, costs, every, self._stretch_of):
+            for move, start, use in gathered_ahead(self._placed, costs, every, self._region_of):
                 first, last = (start, use - 1) if start < use else (self._back(start), self._back(use) - 1)
                 size = costs.bytes_by_rank(move.value, move.step.after)
                 self.spans.append(_Span("communication", None, size, first, last, 1))

@@ -13,7 +13,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from meshwright.planning.placed import Choice, Placed
+from meshwright.planning.placed_graph import Choice, PlacedGraph
 from meshwright.planning.stages import pipeline_axis, weighted
 from meshwright.sharding.layout import PARTIAL, REPLICATED, Placement, Split
 from meshwright.sharding.mesh import Mesh
@@ -46,7 +46,7 @@ class _Obstacle(Exception):
         super().__init__(f"{op.kind.removeprefix('aten.')} ({op.line or op.module}) {fault}")
 
 
-def divide(placed: Placed, mesh: Mesh) -> Division | None:
+def divide(placed: PlacedGraph, mesh: Mesh) -> Division | None:
     """Of a plan whose only output is its loss. None if it has neither stages nor micro-batches.
 
     The body is empty where the step cannot be taken apart at all.
@@ -76,14 +76,14 @@ def divide(placed: Placed, mesh: Mesh) -> Division | None:
     return Division(prelude, rewritten, rows.cuts, count)
 
 
-def _require_separable(placed: Placed, flags: list[bool]) -> None:
+def _require_separable(placed: PlacedGraph, flags: list[bool]) -> None:
     graph, has_read = placed.graph, False
     for op, is_weighted in zip(graph.ops, flags):
         if op.gives_size:
             raise _Obstacle(op, "gives a size that depends on a tensor's values")
         if is_weighted and op.is_random and not op.draws:
             raise _Obstacle(op, "draws random numbers for the whole batch")
-        writes = op.pinned and any(value.name in graph.written for value in op.tensors)
+        writes = op.has_side_effects and any(value.name in graph.written for value in op.tensors)
         if writes and (is_weighted or has_read):
             raise _Obstacle(op, "writes in place to a tensor that is used elsewhere")
         if any(value.name in graph.trainable for value in op.inputs if value in graph.inputs):
@@ -163,7 +163,7 @@ class _Rows:
         return WHOLE_BATCH if arg == self._batch else arg
 
 
-def dealt_rows(division: Division, placed: Placed, mesh: Mesh, rows: int) -> list[int]:
+def dealt_rows(division: Division, placed: PlacedGraph, mesh: Mesh, rows: int) -> list[int]:
     """The rows of each micro-batch. Unless the user chose, it has one for each rank that shares it."""
     most = rows
     if placed.execution.microbatches is None:

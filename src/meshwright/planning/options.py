@@ -10,10 +10,10 @@ from typing import Any
 from meshwright.devices.ascend.formats import weights_are_nz
 from meshwright.devices.profiles import Profile, load_profile
 from meshwright.errors import PlanError
-from meshwright.planning.placed import Execution
-from meshwright.sharding.mark import Spec
+from meshwright.planning.placed_graph import Execution
+from meshwright.sharding.annotation import Spec
 from meshwright.sharding.mesh import Mesh
-from meshwright.units import parse_bytes
+from meshwright.support.units import parse_bytes
 
 STRATEGIES = ("auto", "tensor", "data", "fsdp", "pipeline")
 _NAMES = "strategy, shard, search, memory, hardware, train, recompute, inputs, microbatches and chunks"

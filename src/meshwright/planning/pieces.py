@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from meshwright.capture.graph import Graph
 from meshwright.planning.cost import Costs
 from meshwright.planning.options import Options
-from meshwright.planning.placed import Placed
+from meshwright.planning.placed_graph import PlacedGraph
 from meshwright.sharding.cut import Cut
 from meshwright.sharding.layout import REPLICATED, Layout, Split, is_whole
 
@@ -30,12 +30,12 @@ def unseen_layouts(graph: Graph, costs: Costs, options: Options) -> dict[str, La
     return layouts
 
 
-def with_kept_weights(placed: Placed) -> Placed:
+def with_kept_weights(placed: PlacedGraph) -> PlacedGraph:
     kept = {name: (REPLICATED,) * len(placed.sources[name]) for name in placed.graph.kept_whole}
     return placed.replace(sources={**placed.sources, **kept}) if kept else placed
 
 
-def with_pieces(placed: Placed) -> Placed:
+def with_pieces(placed: PlacedGraph) -> PlacedGraph:
     """With notes that name the modules that run as written, each with its reason, and the pieces in them."""
     reasons = dict(placed.found_as_written) | dict(placed.graph.as_written)
     inherited = {(parent, reason) for path, reason in reasons.items() for parent in _ancestors(path)}
@@ -61,14 +61,14 @@ def with_pieces(placed: Placed) -> Placed:
     return placed.replace(notes=(*placed.notes, *notes))
 
 
-def split_modules(placed: Placed) -> set[str]:
+def split_modules(placed: PlacedGraph) -> set[str]:
     """The paths of the modules in which a weight or some work is split."""
     paths = {value.name.rpartition(".")[0] for value in placed.split_weights()}
     paths |= {op.module for op, choice in placed.steps() if not all(map(is_whole, choice))}
     return {each for path in paths for each in (path, *_ancestors(path))}
 
 
-def _pieces(placed: Placed, reasons: Mapping[str, str]) -> list[str]:
+def _pieces(placed: PlacedGraph, reasons: Mapping[str, str]) -> list[str]:
     """The outermost modules that can be called and that hold split weights or work."""
     kinds, split = placed.graph.modules, split_modules(placed)
     holders = {value.name.rpartition(".")[0] for value in placed.graph.parameters}

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshwright.capture.adapters import adapted
 from meshwright.capture.autocast import autocast_dtype
 from meshwright.capture.call import Arguments, State, batched
-from meshwright.capture.tree import Builder, Flattener
+from meshwright.capture.lora import adapted
+from meshwright.capture.pytree import Builder, Flattener
 from meshwright.errors import PlanError
 from meshwright.planning import plan_file
 from meshwright.planning.cost import Costs, blocked_weights
@@ -22,11 +22,11 @@ from meshwright.planning.describe import dist_ops, summarize
 from meshwright.planning.measure import this_machine
 from meshwright.planning.options import Options
 from meshwright.planning.pieces import with_pieces
-from meshwright.planning.placed import Placed
+from meshwright.planning.placed_graph import PlacedGraph
 from meshwright.planning.planner import Planner
 from meshwright.planning.summary import Summary
+from meshwright.sharding.annotation import Spec
 from meshwright.sharding.dist_op import DistOp
-from meshwright.sharding.mark import Spec
 from meshwright.sharding.mesh import Mesh
 
 
@@ -35,7 +35,7 @@ class Plan:
 
     def __init__(
         self,
-        placed: Placed,
+        placed: PlacedGraph,
         costs: Costs,
         limits: tuple[int, ...] | None = None,
         pins: Mapping[str, Spec] = {},
@@ -134,7 +134,7 @@ def plan_with_state(
         module = adapted(module, adapter, parsed.train).get_base_model()
     hardware = parsed.hardware or (this_machine(),)
     device_type = hardware[mesh.ranks.index(min(mesh.ranks)) % len(hardware)].device_type or "cpu"
-    planner = Planner(module, mesh, parsed, hardware, device_type=device_type)
+    planner = Planner(module=module, mesh=mesh, options=parsed, hardware=hardware, device_type=device_type)
     data_axes = parsed.execution(mesh).data_axes or ()
     args, kwargs = _repeated((args, kwargs or {}), math.prod(mesh.shape[axis] for axis in data_axes))
     call = Arguments(args, kwargs, state, device_type, parsed.train)

@@ -9,8 +9,8 @@ import msgspec
 
 from meshwright.devices.profiles import Profile
 from meshwright.errors import PlanError
-from meshwright.planning.placed import Placed
-from meshwright.stored import Format
+from meshwright.planning.placed_graph import PlacedGraph
+from meshwright.support.versioned_json import Format
 
 _FORMAT = Format("plan", 1, PlanError, "Plan.save or `meshwright plan -o`", "Copy it again, or plan again")
 
@@ -23,7 +23,7 @@ class Contents(msgspec.Struct, frozen=True):
     hardware: tuple[Profile, ...]
     limits: tuple[int, ...] | None
     pins: dict[str, Any]
-    placed: Placed
+    placed: PlacedGraph
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:

@@ -15,34 +15,34 @@ from typing import Any
 import msgspec
 import torch
 
-from meshwright import cache
-from meshwright.capture.attempts import capture, sketch
 from meshwright.capture.call import Arguments
 from meshwright.capture.fingerprint import fingerprint
 from meshwright.capture.graph import Graph
-from meshwright.capture.reach import Reads
-from meshwright.capture.refusals import ModelFailure
+from meshwright.capture.graph_breaks import ModelFailure
+from meshwright.capture.model import capture, sketch
+from meshwright.capture.read_tracer import Reads
 from meshwright.capture.trace import Setting
 from meshwright.devices.profiles import Profile
 from meshwright.errors import CaptureError
 from meshwright.planning.cost import Costs, blocked_weights
-from meshwright.planning.follow import follow
 from meshwright.planning.memory import usage
 from meshwright.planning.options import Options
 from meshwright.planning.pieces import unseen_layouts, with_kept_weights
-from meshwright.planning.placed import Placed
+from meshwright.planning.placed_graph import PlacedGraph
+from meshwright.planning.propagate import follow
 from meshwright.planning.search import given_layouts, search
-from meshwright.planning.tied import with_ties
-from meshwright.progress import Progress
+from meshwright.planning.tied_weights import with_ties
 from meshwright.sharding.layout import is_whole, replicated
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.rules.custom import USERS_RULES
 from meshwright.sharding.sizes import Symbol
+from meshwright.support import cache
+from meshwright.support.progress import SILENT, Progress
 
 _MOST_GRAPHS_OF_A_KIND = 16
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Planner:
     module: torch.nn.Module
     mesh: Mesh
@@ -51,7 +51,6 @@ class Planner:
     hardware: tuple[Profile, ...]
     key: str | None = None
     """A digest of all that decides the model's graphs. Without one, only the search is cached."""
-    progress: Progress = field(default_factory=Progress)
     device_type: str = "cpu"
     """What the model is captured for."""
     originals: Mapping[str, torch.Tensor] = field(default_factory=dict)
@@ -59,21 +58,30 @@ class Planner:
     reads: dict[str, Reads] = field(default_factory=lambda: defaultdict(Reads))
     """What this process's captures have read, by the path of the module that was called."""
 
-    def search(self, example: Arguments, largest: Arguments, free_bytes: Sequence[int] | None) -> Placed:
+    def search(
+        self,
+        example: Arguments,
+        largest: Arguments,
+        free_bytes: Sequence[int] | None,
+        progress: Progress = SILENT,
+    ) -> PlacedGraph:
         """The fastest plan for calls like `example` that fits calls as large as `largest`."""
 
-        def searched(graph: Graph, options: Options) -> Placed:
-            with self.progress.stage("Choosing how to split it"):
+        def searched(graph: Graph, options: Options) -> PlacedGraph:
+            with progress.stage("Choosing how to split it"):
                 costs = self.costs(graph)
                 given = given_layouts(graph, example.layouts, costs) | unseen_layouts(graph, costs, options)
                 return search(graph, given, costs, options, self.costs(graph, largest))
 
         # Free memory differs from run to run, so it is not in the key: the plan is checked against it.
         key = (self.options, largest.whole_shapes() if self.options.memory else None, example.whole_shapes())
-        graph = None if self.key else self._capture_or_sketch(example)
+        graph = None if self.key else self._capture_or_sketch(example, progress)
         model = self.key or _digest(graph)
         placed = self._cached(
-            model, key, example, lambda: searched(graph or self._capture_or_sketch(example), self.options)
+            model,
+            key,
+            example,
+            lambda: searched(graph or self._capture_or_sketch(example, progress), self.options),
         )
         if not (self.options.memory or free_bytes is None):
             used = usage(placed, self.costs(placed.graph, largest).on(placed.on(self.mesh)))
@@ -82,10 +90,10 @@ class Planner:
         weights = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
         return with_ties(with_kept_weights(placed), weights, self.options.train)
 
-    def follow(self, searched: Placed, call: Arguments, part: str = "") -> Placed:
+    def follow(self, searched: PlacedGraph, call: Arguments, part: str = "") -> PlacedGraph:
         """The plan for another kind of call, to the model or a part, with the weights where they are."""
 
-        def followed() -> Placed:
+        def followed() -> PlacedGraph:
             graph = self._capture(call, searched, part)
             costs = self.costs(graph).on(searched.on(self.mesh))
             sources = given_layouts(graph, call.layouts, costs)
@@ -101,6 +109,10 @@ class Planner:
         key = (searched.sources, searched.proportions, searched.execution, self.options)
         return self._cached(self.key, key, call, followed) if self.key and not part else followed()
 
+    def without_key(self) -> Planner:
+        """For a model that has changed, so that the key no longer describes it."""
+        return replace(self, key=None)
+
     def costs(self, graph: Graph, call: Arguments | None = None) -> Costs:
         """At the sizes of `call`, or else of the captured call."""
         sizes: dict[int, Any] = dict(graph.sizes)
@@ -109,23 +121,21 @@ class Planner:
         blocked = blocked_weights(graph, self.options.nz_weights)
         return Costs(self.mesh._finer(graph.axes), self.hardware, sizes, blocked)
 
-    def _capture(self, call: Arguments, searched: Placed | None, part: str = "") -> Graph:
-        with self.progress.stage(
-            "Capturing the model" if searched is None else "Capturing a new kind of call"
-        ):
-            return capture(self.module, call, self._setting(call, searched, part), self.reads[part])
+    def _capture(self, call: Arguments, searched: PlacedGraph | None, part: str = "") -> Graph:
+        return capture(self.module, call, self._setting(call, searched, part), self.reads[part])
 
-    def _capture_or_sketch(self, call: Arguments) -> Graph:
+    def _capture_or_sketch(self, call: Arguments, progress: Progress) -> Graph:
         try:
-            return self._capture(call, None)
+            with progress.stage("Capturing the model"):
+                return self._capture(call, None)
         except ModelFailure:
             raise
         except CaptureError as error:
             why = str(error)
-        with self.progress.stage("Finding the model's pieces"):
+        with progress.stage("Finding the model's pieces"):
             return sketch(self.module, call, self._setting(call, None, ""), self.reads[""], why)
 
-    def _setting(self, call: Arguments, searched: Placed | None, part: str) -> Setting:
+    def _setting(self, call: Arguments, searched: PlacedGraph | None, part: str) -> Setting:
         return Setting(
             searched.on(self.mesh) if searched else self.mesh,
             call.learns,
@@ -137,13 +147,15 @@ class Planner:
             originals=dict(self.originals),
         )
 
-    def _cached(self, model: str, key: object, call: Arguments, make: Callable[[], Placed]) -> Placed:
+    def _cached(
+        self, model: str, key: object, call: Arguments, make: Callable[[], PlacedGraph]
+    ) -> PlacedGraph:
         job = (self.mesh, self.hardware, self.device_type)
         name = repr((_versions(), fingerprint(USERS_RULES), model, job, key, call.kind()))
         with cache.entry("plans", name) as entry:
             stored = msgspec.msgpack.decode(entry.read() or b"\x90", type=list[bytes])
             for data in stored:
-                placed = Placed.decode(data)
+                placed = PlacedGraph.decode(data)
                 if call.sizes_for(placed.graph) is not None:
                     return placed
             placed = make()

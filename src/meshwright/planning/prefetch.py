@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from meshwright.planning.cost import Costs
-from meshwright.planning.moves import Move
-from meshwright.planning.placed import Placed
+from meshwright.planning.placed_graph import PlacedGraph
+from meshwright.planning.reshards import Reshard
 from meshwright.sharding.op import Op
 
 _MOST_WEIGHTS = 4
@@ -21,11 +21,11 @@ def is_cast(op: Op) -> bool:
 
 
 def gathered_ahead(
-    placed: Placed, costs: Costs, moves: Sequence[Move], stretch_of: Mapping[int, range]
-) -> Iterator[tuple[Move, int, int]]:
+    placed: PlacedGraph, costs: Costs, moves: Sequence[Reshard], region_of: Mapping[int, range]
+) -> Iterator[tuple[Reshard, int, int]]:
     """Each gather that starts early, with the positions at which it starts and is used.
 
-    `stretch_of` has the recomputed stretch of each operator that is in one.
+    `region_of` has the recomputed region of each operator that is in one.
     """
     graph = placed.graph
     origins = {value.name: value.name for value in graph.parameters if value.name not in graph.written}
@@ -44,11 +44,11 @@ def gathered_ahead(
         sizes = {move: int(costs.largest_bytes(move.value, move.step.after)) for move in own}
         forward = [move for move in own if not move.is_backward]
         budget = block_bytes({origins[move.value.name]: sizes[move] for move in forward})
-        # A recomputed stretch gathers all of its weights again when the backward pass comes to its end.
+        # A recomputed region gathers all of its weights again when the backward pass comes to its end.
         backward = [
-            (move, move.position) for move in own if move.is_repeat and move.position not in stretch_of
+            (move, move.position) for move in own if move.is_repeat and move.position not in region_of
         ]
-        backward += [(move, stretch_of[move.position][-1]) for move in forward if move.position in stretch_of]
+        backward += [(move, region_of[move.position][-1]) for move in forward if move.position in region_of]
         backward.sort(key=lambda use: -use[1])
         for uses in ([(move, move.position) for move in forward], backward):
             started = 0

@@ -14,16 +14,16 @@ from meshwright.capture.graph import Graph
 from meshwright.errors import PlanError
 from meshwright.planning.cost import Costs
 from meshwright.planning.memory import Usage, usage
+from meshwright.planning.mutations import tied
+from meshwright.planning.objective import Microseconds, Propagation, Strategies
 from meshwright.planning.options import Options
-from meshwright.planning.placed import Choice, Placed
-from meshwright.planning.prices import Microseconds, Propagation, Strategies
+from meshwright.planning.placed_graph import Choice, PlacedGraph
+from meshwright.planning.search_space import Node, SearchSpace
 from meshwright.planning.solver import Amounts, Problem
-from meshwright.planning.space import Node, Space
 from meshwright.planning.stages import balanced, refuse_batch_norm, staged
-from meshwright.planning.writes import tied
 from meshwright.sharding.layout import Layout, replicated
 from meshwright.sharding.mesh import Mesh
-from meshwright.units import format_bytes
+from meshwright.support.units import format_bytes
 
 _ROUNDS = 4
 _SMALL_BYTES = 1 << 20
@@ -34,14 +34,14 @@ _OUT_OF_TIME = (
 
 def search(
     graph: Graph, given: dict[str, Layout], costs: Costs, options: Options, largest: Costs | None = None
-) -> Placed:
+) -> PlacedGraph:
     """Minimises time at the sizes of `costs`, within the memory limit at the sizes of `largest`.
 
     `given` has the layout of every source but the weights that are free to be split.
     """
     mesh, limits = costs.mesh, options.memory
     allows = Strategies(graph, options.strategies_on(mesh)).allows
-    space = Space(graph, mesh, given, allows, options.search, costs.blocked)
+    space = SearchSpace(graph, mesh, given, allows, options.search, costs.blocked)
     axis = options.execution(mesh).pipeline_axis
     if axis is not None and graph.train:
         refuse_batch_norm(graph)
@@ -50,7 +50,7 @@ def search(
     for proportions, by_memory in dict.fromkeys(
         [((), False), (_proportions(mesh, limits), axis is not None)]
     ):
-        timing, sizing = (each.on(mesh._dealing(proportions)) for each in (costs, largest or costs))
+        timing, sizing = (each.on(mesh._with_proportions(proportions)) for each in (costs, largest or costs))
         stages = [] if axis is None else balanced(graph, timing, axis, options.chunks, by_memory)
         placed, needed = _Search(graph, space, timing, sizing, options, stages, started).run()
         if needed is None or limits is None or all(needed.peak <= limits):
@@ -82,7 +82,7 @@ class _Search:
     def __init__(
         self,
         graph: Graph,
-        space: Space,
+        space: SearchSpace,
         timing: Costs,
         sizing: Costs,
         options: Options,
@@ -98,7 +98,7 @@ class _Search:
         )
         self._problem = Problem(space, prices, started)
 
-    def run(self) -> tuple[Placed, Usage | None]:
+    def run(self) -> tuple[PlacedGraph, Usage | None]:
         """The fastest plan that fits, or else the smallest."""
         picked, limits = self._problem.solve(), self._options.memory
         assert picked is not None, "without a limit, replicating everything is a solution"
@@ -133,7 +133,7 @@ class _Search:
             amounts[node] = np.add(amounts.get(node, 0.0), sizes).tolist()
         return amounts
 
-    def _placed(self, picked: dict[Node, Choice]) -> Placed:
+    def _placed(self, picked: dict[Node, Choice]) -> PlacedGraph:
         sources = {name: picked[node][0] for name, node in self._space.of_source.items()}
         choices = tuple(picked[node] for node in self._space.of_op)
         mesh, execution = self._sizing.mesh, self._options.execution(self._sizing.mesh)
@@ -144,12 +144,12 @@ class _Search:
             for name, parts, strategy in zip(mesh.names, mesh.shape, self._strategies)
             if strategy in ("data", "fsdp") and parts > 1 and self._graph.batch is None
         ]
-        placed = tied(Placed(self._graph, sources, choices, mesh._proportions, tuple(notes), execution))
+        placed = tied(PlacedGraph(self._graph, sources, choices, mesh._proportions, tuple(notes), execution))
         axis = execution.pipeline_axis
         return placed if axis is None else staged(placed, self._stages, mesh.shape[axis], moves_weights=True)
 
 
-def _warn_of_idle_marks(placed: Placed, mesh: Mesh) -> None:
+def _warn_of_idle_marks(placed: PlacedGraph, mesh: Mesh) -> None:
     for op, choice in placed.steps():
         if not (op.mark and op.aliased):
             continue

@@ -11,11 +11,11 @@ import highspy
 import numpy as np
 
 from meshwright.planning.cost import gradient_sums
-from meshwright.planning.placed import Choice, entering_axes
-from meshwright.planning.prices import Prices
-from meshwright.planning.space import Flow, Node, Port, Space
+from meshwright.planning.objective import Objective
+from meshwright.planning.placed_graph import Choice, entering_axes
+from meshwright.planning.search_space import Flow, Node, Port, SearchSpace
 from meshwright.sharding.layout import Layout, is_whole
-from meshwright.sharding.route import Step, route
+from meshwright.sharding.redistribute import Step, route
 
 TIME_LIMIT_SECONDS = 60.0
 _UNWANTED = 1e8
@@ -33,7 +33,7 @@ _End: TypeAlias = tuple[Layout, tuple[int, ...]]
 
 
 class Problem:
-    def __init__(self, space: Space, prices: Prices, started: float) -> None:
+    def __init__(self, space: SearchSpace, prices: Objective, started: float) -> None:
         """All solving ends `TIME_LIMIT_SECONDS` after `started`, by the monotonic clock."""
         self.ran_out_of_time, self._deadline = False, started + TIME_LIMIT_SECONDS
         self._prices, self._is_large = prices, space.is_large

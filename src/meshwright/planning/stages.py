@@ -14,9 +14,9 @@ import numpy as np
 from meshwright.capture.graph import Graph
 from meshwright.errors import PlanError
 from meshwright.planning.cost import Costs
-from meshwright.planning.placed import Placed, with_placement
+from meshwright.planning.placed_graph import PlacedGraph, with_placement
 from meshwright.sharding.layout import REPLICATED, Layout, owners, replicated
-from meshwright.sharding.route import Step
+from meshwright.sharding.redistribute import Step
 from meshwright.sharding.rules import rule_for
 
 
@@ -76,7 +76,7 @@ def _partition(spans: np.ndarray, room: Sequence[int]) -> list[int]:
     return ends[::-1]
 
 
-def staged(placed: Placed, stages: Sequence[int], parts: int, moves_weights: bool) -> Placed:
+def staged(placed: PlacedGraph, stages: Sequence[int], parts: int, moves_weights: bool) -> PlacedGraph:
     """Leaves each operator that depends on a weight to its stage. A weight lives where it is first used."""
     axis, graph, steps = placed.execution.pipeline_axis, placed.graph, []
     assert axis is not None
@@ -93,7 +93,7 @@ def staged(placed: Placed, stages: Sequence[int], parts: int, moves_weights: boo
     return placed.with_graph(steps).replace(sources=sources)
 
 
-def unstaged(placed: Placed, axis: int) -> Placed:
+def unstaged(placed: PlacedGraph, axis: int) -> PlacedGraph:
     """With everything whole along `axis`."""
 
     def whole(layout: Layout) -> Layout:
@@ -103,7 +103,7 @@ def unstaged(placed: Placed, axis: int) -> Placed:
     return placed.replace(sources=sources, choices=tuple(tuple(map(whole, each)) for each in placed.choices))
 
 
-def pipeline_axis(placed: Placed) -> int | None:
+def pipeline_axis(placed: PlacedGraph) -> int | None:
     """The planner's, or else the one along which the annotations name the most sub-meshes."""
     if placed.execution.pipeline_axis is not None:
         return placed.execution.pipeline_axis
@@ -112,7 +112,7 @@ def pipeline_axis(placed: Placed) -> int | None:
     return counts[0][0] if counts and counts[0][1] > 1 else None
 
 
-def stages_of(placed: Placed, axis: int, parts: int) -> list[int]:
+def stages_of(placed: PlacedGraph, axis: int, parts: int) -> list[int]:
     """For each operator, the first stage on its ranks that comes after its inputs and is of its chunk."""
     made: dict[str, int] = {}
     stages = []

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from meshwright.planning.backward import recomputed
 from meshwright.planning.cost import Costs
-from meshwright.planning.moves import Move, moves
-from meshwright.planning.overlap import Overlap
-from meshwright.planning.placed import Placed
+from meshwright.planning.pipeline_overlap import Overlap
+from meshwright.planning.placed_graph import PlacedGraph
+from meshwright.planning.reshards import Reshard, moves
+from meshwright.planning.saved_tensors import recomputed
 from meshwright.sharding.rules import rule_for
 
 _FOR_EACH_MICROBATCH = ("all-gather", "reduce-scatter")
@@ -23,15 +23,15 @@ class Timing:
     """Seconds that add up to the step's. Of work that a pipeline overlaps, only a share counts."""
 
     ops: list[float]
-    moves: list[tuple[Move, float]]
+    moves: list[tuple[Reshard, float]]
     update: float
     obstacle: str
     """Why the step is not cut into the micro-batches that were asked for."""
 
 
-def timing(placed: Placed, costs: Costs) -> Timing:
+def timing(placed: PlacedGraph, costs: Costs) -> Timing:
     graph, overlap = placed.graph, Overlap.of(placed, costs)
-    repeated = {index for stretch in recomputed(graph) for index in stretch} if placed.recomputes else ()
+    repeated = {index for region in recomputed(graph) for index in region} if placed.recomputes else ()
     # Each micro-batch reads the weights and starts every operator again, so it is priced at its own size.
     passes = [(costs, 1)]
     if graph.batch and overlap.microbatches > 1:
@@ -51,7 +51,7 @@ def timing(placed: Placed, costs: Costs) -> Timing:
         seconds.append(taken)
     share = overlap.share_of_time(placed, costs, seconds)
 
-    def of_move(move: Move) -> float:
+    def of_move(move: Reshard) -> float:
         value, step = move.value, move.step
         if value.name not in graph.weightlike:
             times = 1 + (move.position in repeated and not move.is_backward)

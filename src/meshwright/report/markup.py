@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable
 
-from meshwright.text import printable
+from meshwright.support.text import printable
 
 
 class Markup(str):

@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 
-from meshwright import cache
 from meshwright.planning.summary import Summary
-from meshwright.report import fold, picture, words
+from meshwright.report import grouping, shard_diagram, wording
 from meshwright.report.markup import Markup, tag
-from meshwright.units import format_bytes
+from meshwright.support import cache
+from meshwright.support.units import format_bytes
 
 _META = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -31,10 +31,11 @@ def render(summary: Summary, title: str) -> str:
     head = tag("head", _META, tag("title", f"Plan for {title}"), tag("style", style))
     header = tag(
         "header",
-        tag("h1", words.verdict(summary), class_=_VERDICT_CLASSES[words.fits(summary)]),
+        tag("h1", wording.verdict(summary), class_=_VERDICT_CLASSES[wording.fits(summary)]),
         tag(
             "p",
-            f"{title} on {words.devices(summary)}. All figures are estimates.{words.captured_for(summary)}",
+            f"{title} on {wording.devices(summary)}. All figures are estimates."
+            f"{wording.captured_for(summary)}",
         ),
         (tag("p", note, class_="note") for note in summary.notes),
     )
@@ -47,21 +48,21 @@ def render(summary: Summary, title: str) -> str:
 
 
 def _memory(summary: Summary) -> Iterator[Markup]:
-    groups = fold.memory(summary)
-    colours = {part: f"c{index % picture.COLOURS}" for index, part in enumerate(summary.memory)}
+    groups = grouping.memory(summary)
+    colours = {part: f"c{index % shard_diagram.COLOURS}" for index, part in enumerate(summary.memory)}
     scale = max(*summary.peak_bytes, *(summary.limit_bytes or ()), 1)
 
-    def row(group: fold.RankMemory) -> Markup:
+    def row(group: grouping.RankMemory) -> Markup:
         parts = [(colours[part], f"{part}: {format_bytes(size)}", size) for part, size in group.parts.items()]
         total = format_bytes(group.peak_bytes)
         if group.limit_bytes is not None:
             total += f" of {format_bytes(group.limit_bytes)}"
-        name = tag("span", group.name, title=fold.spans(group.ranks))
+        name = tag("span", group.name, title=grouping.spans(group.ranks))
         return _bar(name, parts, scale, total, group.limit_bytes)
 
     yield from _first_few([row(group) for group in groups], _OPEN_BARS, "bars", "less full")
     yield _legend(
-        (colours[part], f"{part} {words.byte_range(summary.memory[part])}") for part in groups[0].parts
+        (colours[part], f"{part} {wording.byte_range(summary.memory[part])}") for part in groups[0].parts
     )
 
 
@@ -72,19 +73,19 @@ def _time(summary: Summary) -> Iterator[Markup]:
     step = summary.step_seconds
     amounts = {"compute": summary.compute_seconds, "communication": summary.communication_seconds}
     parts = [
-        (colour, f"{name} {words.seconds(amount)} ({words.share(amount, step)})", amount)
+        (colour, f"{name} {wording.seconds(amount)} ({wording.share(amount, step)})", amount)
         for colour, (name, amount) in zip(("compute", "communication"), amounts.items())
     ]
-    rows = [_bar("one step" if summary.train else "one call", parts, step, words.seconds(step))]
+    rows = [_bar("one step" if summary.train else "one call", parts, step, wording.seconds(step))]
     for axis, amount in by_axis.items():
         part = ("communication", f"communication over {axis}", amount)
-        rows.append(_bar(f"over {axis}", [part], max(step, amount), words.seconds(amount)))
+        rows.append(_bar(f"over {axis}", [part], max(step, amount), wording.seconds(amount)))
     yield tag("div", rows, class_="bars")
     yield _legend((colour, label) for colour, label, _ in parts)
 
 
 def _weights(summary: Summary) -> Iterator[Markup]:
-    folded = fold.weights(summary)
+    folded = grouping.weights(summary)
     if not folded:
         return
     yield tag(
@@ -95,13 +96,13 @@ def _weights(summary: Summary) -> Iterator[Markup]:
     cards = [
         tag(
             "figure",
-            picture.picture(each.item, summary.mesh),
+            shard_diagram.picture(each.item, summary.mesh),
             tag(
                 "figcaption",
                 _dotted(each.name),
-                tag("p", f"{words.shape(each.item)}, {each.item.dtype.removeprefix('torch.')}"),
-                (tag("p", line) for line in picture.caption(each.item)),
-                tag("p", f"{words.byte_range(size * each.count for size in each.item.bytes)} per device"),
+                tag("p", f"{wording.shape(each.item)}, {each.item.dtype.removeprefix('torch.')}"),
+                (tag("p", line) for line in shard_diagram.caption(each.item)),
+                tag("p", f"{wording.byte_range(size * each.count for size in each.item.bytes)} per device"),
             ),
         )
         for each in sorted(folded, key=lambda each: -each.count * max(each.item.bytes))
@@ -112,14 +113,14 @@ def _weights(summary: Summary) -> Iterator[Markup]:
 def _collectives(summary: Summary) -> Iterator[Markup]:
     rows = [
         (
-            words.seconds(each.count * each.item.seconds),
+            wording.seconds(each.count * each.item.seconds),
             str(each.count),
             format_bytes(each.item.bytes),
-            words.action(each.item),
-            _dotted(words.place(each.name, each.item.line)),
+            wording.action(each.item),
+            _dotted(wording.place(each.name, each.item.line)),
             each.item.reason,
         )
-        for each in fold.collectives(summary)
+        for each in grouping.collectives(summary)
     ]
     yield _table(("Time", "Count", "Size", "Collective", "Where", "Why"), rows) if rows else tag("p", "None.")
 
@@ -127,13 +128,13 @@ def _collectives(summary: Summary) -> Iterator[Markup]:
 def _replicated(summary: Summary) -> Iterator[Markup]:
     rows = [
         (
-            words.seconds(each.count * each.item.seconds),
+            wording.seconds(each.count * each.item.seconds),
             str(each.count),
-            words.share(each.count * each.item.seconds, summary.step_seconds),
+            wording.share(each.count * each.item.seconds, summary.step_seconds),
             _dotted(each.item.name),
-            _dotted(words.place(each.name, each.item.line)),
+            _dotted(wording.place(each.name, each.item.line)),
         )
-        for each in fold.replicated(summary)
+        for each in grouping.replicated(summary)
     ]
     if rows:
         advice = tag("code", "meshwright.register_rule(op, rule)")

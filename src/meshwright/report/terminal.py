@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.text import Text
 
 from meshwright.planning.summary import Summary
-from meshwright.report import fold, words
-from meshwright.text import printable
-from meshwright.units import format_bytes
+from meshwright.report import grouping, wording
+from meshwright.support.text import printable
+from meshwright.support.units import format_bytes
 
 _MOST_RANK_COLUMNS, _MOST_WEIGHTS, _MOST_ENTRIES = 4, 24, 10
 _VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold"}
@@ -28,20 +28,20 @@ def show(summary: Summary, title: str, console: Console | None = None) -> None:
 
 
 def _verdict(summary: Summary, title: str) -> Iterator[Text]:
-    yield _line(words.verdict(summary), _VERDICT_STYLES[words.fits(summary)])
-    yield _line(f"{title} on {words.devices(summary)}")
+    yield _line(wording.verdict(summary), _VERDICT_STYLES[wording.fits(summary)])
+    yield _line(f"{title} on {wording.devices(summary)}")
     compute, communication = summary.compute_seconds, summary.communication_seconds
     yield _line(
-        f"Compute {words.seconds(compute)}, communication {words.seconds(communication)} "
-        f"({words.share(communication, summary.step_seconds)}). All figures are estimates."
-        + words.captured_for(summary)
+        f"Compute {wording.seconds(compute)}, communication {wording.seconds(communication)} "
+        f"({wording.share(communication, summary.step_seconds)}). All figures are estimates."
+        + wording.captured_for(summary)
     )
     for note in summary.notes:
         yield _line(f"Note: {note}", "yellow")
 
 
 def _memory(summary: Summary) -> Iterator[Text]:
-    groups = fold.memory(summary)
+    groups = grouping.memory(summary)
     hidden = groups[_MOST_RANK_COLUMNS - 1 : -1]
     shown = [group for group in groups if group not in hidden]
     rows = [[part, *(format_bytes(group.parts[part]) for group in shown)] for part in shown[0].parts]
@@ -51,20 +51,20 @@ def _memory(summary: Summary) -> Iterator[Text]:
     yield from _table(["Memory at the peak", *(group.name for group in shown)], rows, left_columns=1)
     if hidden:
         count = sum(len(group.ranks) for group in hidden)
-        sizes = words.byte_range(group.peak_bytes for group in hidden)
+        sizes = wording.byte_range(group.peak_bytes for group in hidden)
         yield _line(f"  Other ranks ({count}) hold {sizes}; {_SEE_ALL}", "dim")
 
 
 def _weights(summary: Summary) -> Iterator[Text]:
-    folded = fold.weights(summary)
+    folded = grouping.weights(summary)
     hidden = sorted(folded, key=lambda each: -each.count * max(each.item.bytes))[_MOST_WEIGHTS:]
     hidden_names = {each.name for each in hidden}
     rows = [
         [
             each.name,
-            words.shape(each.item),
-            words.layout(each.item),
-            words.byte_range(size * each.count for size in each.item.bytes),
+            wording.shape(each.item),
+            wording.layout(each.item),
+            wording.byte_range(size * each.count for size in each.item.bytes),
         ]
         for each in folded
         if each.name not in hidden_names
@@ -77,27 +77,27 @@ def _weights(summary: Summary) -> Iterator[Text]:
 
 
 def _collectives(summary: Summary) -> Iterator[Text]:
-    folded = fold.collectives(summary)
+    folded = grouping.collectives(summary)
     yield from _heading(f"Collectives: {len(summary.collectives) or 'none'}")
     for each in folded[:_MOST_ENTRIES]:
-        collective, time = each.item, words.seconds(each.count * each.item.seconds)
+        collective, time = each.item, wording.seconds(each.count * each.item.seconds)
         yield _line(
-            f"  {time:>8}  {each.count} x {words.action(collective)}, {format_bytes(collective.bytes)}"
+            f"  {time:>8}  {each.count} x {wording.action(collective)}, {format_bytes(collective.bytes)}"
         )
-        yield _line(f"{'':12}in {words.place(each.name, collective.line)}", "dim")
+        yield _line(f"{'':12}in {wording.place(each.name, collective.line)}", "dim")
         yield _line(f"{'':12}{collective.reason}")
     yield from _remainder([(each.count, each.item.seconds) for each in folded[_MOST_ENTRIES:]])
 
 
 def _replicated(summary: Summary) -> Iterator[Text]:
-    if not (folded := fold.replicated(summary)):
+    if not (folded := grouping.replicated(summary)):
         return
     yield from _heading("Operators without a rule, which every rank runs whole")
     for each in folded[:_MOST_ENTRIES]:
         total = each.count * each.item.seconds
-        part = words.share(total, summary.step_seconds)
-        yield _line(f"  {words.seconds(total):>8}  {each.count} x {each.item.name}, {part} of the time")
-        yield _line(f"{'':12}in {words.place(each.name, each.item.line)}", "dim")
+        part = wording.share(total, summary.step_seconds)
+        yield _line(f"  {wording.seconds(total):>8}  {each.count} x {each.item.name}, {part} of the time")
+        yield _line(f"{'':12}in {wording.place(each.name, each.item.line)}", "dim")
     yield from _remainder([(each.count, each.item.seconds) for each in folded[_MOST_ENTRIES:]])
     yield _line("  meshwright.register_rule(op, rule) lets one be split.", "dim")
 
@@ -107,7 +107,7 @@ _SECTIONS = (_memory, _weights, _collectives, _replicated)
 
 def _remainder(counts_and_seconds: Sequence[tuple[int, float]]) -> Iterator[Text]:
     if counts_and_seconds:
-        time = words.seconds(sum(count * seconds for count, seconds in counts_and_seconds))
+        time = wording.seconds(sum(count * seconds for count, seconds in counts_and_seconds))
         yield _line(f"  {time:>8}  {sum(count for count, _ in counts_and_seconds)} more; {_SEE_ALL}", "dim")
 
 

@@ -1,1 +1,1 @@
-"""Runs a rank's programs: the job, its collectives, the weights and the split module."""
+"""The split module: `parallelize`, the calls of a split model, and the guards around them."""

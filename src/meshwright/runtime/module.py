@@ -11,16 +11,16 @@ from typing import Any, NoReturn
 
 import torch
 
-from meshwright.capture.forwards import OWN_CLASS, OWN_FORWARD, own_forward
+from meshwright.capture.own_forward import OWN_CLASS, OWN_FORWARD, own_forward
 from meshwright.capture.recorder import current_recorder
 from meshwright.errors import MeshwrightError, ShardingError
 from meshwright.planning.plan import Plan
+from meshwright.runtime.dispatch import Dispatcher, holds_shards, route, unpicklable
 from meshwright.runtime.engine import Engine
-from meshwright.runtime.guard import ShardTable
-from meshwright.runtime.local_batch import Call
-from meshwright.runtime.pitfalls import RefusedTo
-from meshwright.runtime.routing import Home, holds_shards, route, unpicklable
-from meshwright.runtime.shard import shard_in
+from meshwright.runtime.guards.shard_access import ShardTable
+from meshwright.runtime.guards.wrappers import RefusedTo
+from meshwright.runtime.local_inputs.batch import Call
+from meshwright.weights.shard import shard_in
 
 _is_gathering = contextvars.ContextVar("is_gathering", default=False)
 
@@ -28,7 +28,7 @@ _is_gathering = contextvars.ContextVar("is_gathering", default=False)
 class SplitModule(torch.nn.Module):
     """Mixed into the model's own class, so that its attributes, methods and parameter names stay."""
 
-    _meshwright_home: Home
+    _meshwright_dispatcher: Dispatcher
 
     # The first things that these two ask of a model, before they would overwrite or average its shards.
     hf_device_map = RefusedTo("transformers.trainer", "transformers' Trainer")
@@ -36,7 +36,7 @@ class SplitModule(torch.nn.Module):
 
     @property
     def _meshwright(self) -> Engine:
-        return self._meshwright_home.engine_of(self)
+        return self._meshwright_dispatcher.engine_of(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return call_split(self, (args, kwargs))
@@ -75,7 +75,7 @@ class SplitModule(torch.nn.Module):
 
 def call_split(module: Any, call: Call) -> Any:
     engine_of(module)
-    return module._meshwright_home.call(call)
+    return module._meshwright_dispatcher.call(call)
 
 
 @contextlib.contextmanager
@@ -106,13 +106,13 @@ def install(
     module: torch.nn.Module, make: Callable[[torch.nn.Module], Engine], mixin: type[SplitModule]
 ) -> None:
     """From here on, calling `module` runs this rank's programs."""
-    home, original = Home(make), type(module)
+    dispatcher, original = Dispatcher(make), type(module)
     for path, part in module.named_modules():
         for name in ("_parameters", "_buffers"):
             if any(map(shard_in, getattr(part, name).values())):
                 setattr(part, name, ShardTable(getattr(part, name)))
         if path and holds_shards(part):
-            route(part, path, home)
+            route(part, path, dispatcher)
             part.register_state_dict_pre_hook(_refuse_shards)
     split_forward = torch.compiler.disable(mixin.forward)
 
@@ -123,9 +123,9 @@ def install(
         return own_forward(self)(*args, **kwargs)  # it calls itself, or is inside a model that is captured
 
     members = {"forward": forward, "__module__": original.__module__, "__qualname__": original.__qualname__}
-    vars(module).update({OWN_FORWARD: vars(module).pop("forward", None), "_meshwright_home": home})
+    vars(module).update({OWN_FORWARD: vars(module).pop("forward", None), "_meshwright_dispatcher": dispatcher})
     module.__class__ = type(original.__name__, (mixin, original), members | {OWN_CLASS: original})
-    home.engine_of(module)
+    dispatcher.engine_of(module)
 
 
 def plan_of(model: torch.nn.Module) -> Plan:

@@ -19,15 +19,15 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.utils._pytree import tree_leaves
 
+from meshwright.backends.tensor_types import PLAIN_TYPES
 from meshwright.capture.frames import is_users
-from meshwright.capture.opacity import SHARD, is_foundation
+from meshwright.capture.object_kinds import SHARD, is_foundation
 from meshwright.capture.recorder import current_recorder
-from meshwright.distributed.turn import is_in_backward
+from meshwright.distributed.collective_lock import is_in_backward
 from meshwright.errors import ShardingError
-from meshwright.products import PLAIN_TYPES
-from meshwright.runtime.across_cuts import Crosses, shard_of_result
-from meshwright.runtime.shard import Shard, shard_in, shard_of_state
-from meshwright.runtime.wholes import Wholes, current_wholes
+from meshwright.runtime.gathered_weights import GatheredWeights, current_gathered
+from meshwright.runtime.shard_ops import CrossesShards, shard_of_result
+from meshwright.weights.shard import Shard, shard_in, shard_of_state
 
 T = TypeVar("T", torch.Tensor, None)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -49,11 +49,11 @@ class ShardTensor(torch.Tensor):
         kwargs, name = kwargs or {}, function.__name__
         name = function.__self__.__name__ if name == "__get__" else name
         if not (name in _SAME_FOR_WHOLE or torch.compiler.is_compiling()):
-            if wholes := current_wholes():
+            if wholes := current_gathered():
                 return wholes.call(function, name, args, kwargs)
             if (caller := _caller()) and current_recorder() is None:
                 if _is_recomputing(args, kwargs):
-                    return Wholes().call(function, name, args, kwargs)
+                    return GatheredWeights().call(function, name, args, kwargs)
                 return _checked(function, name, args, kwargs, caller)
         with _plain():
             return function(*args, **kwargs)
@@ -108,15 +108,15 @@ def whole(tensor: T) -> T:
     """
     if tensor is None or (shard := shard_in(tensor) or shard_of_state(tensor)) is None:
         return tensor
-    if wholes := current_wholes():
+    if wholes := current_gathered():
         return wholes.of(tensor)
     if shard.derived_cuts is not None:
         raise ShardingError(
             f"This tensor was computed from a shard of {shard.name}, and no longer has its shape. Call "
             "meshwright.whole on the parameter or its gradient first."
         )
-    with shard.world.turn:
-        shard.world.meet(f"meshwright.whole of {shard.name}")
+    with shard.world.lock:
+        shard.world.sync_call(f"meshwright.whole of {shard.name}")
         return shard.gather(tensor)
 
 
@@ -125,7 +125,7 @@ def local(tensor: T) -> T:
     """This rank's shard as a plain tensor, which shares its memory and its gradient."""
     if tensor is None or shard_in(tensor) is None:
         return tensor
-    return wholes.of(tensor) if (wholes := current_wholes()) else _unmarked(tensor)
+    return wholes.of(tensor) if (wholes := current_gathered()) else _unmarked(tensor)
 
 
 def mark(tensor: torch.Tensor, shard: Shard) -> torch.Tensor:
@@ -222,7 +222,7 @@ def _shards_of(
         if shard := shard_in(source):
             try:
                 yield result, shard_of_result(name, args, kwargs, source, shard, result)
-            except Crosses:
+            except CrossesShards:
                 _warn(shard, caller, f"`{name.strip('_')}` sees only this rank's shard of {shard.name}")
 
 

@@ -5,41 +5,48 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from meshwright.capture.call import Arguments
-from meshwright.capture.refusals import fault_in_written
-from meshwright.capture.tree import LAYOUTS, Builder, Flattener
+from meshwright.capture.graph_breaks import fault_in_written
+from meshwright.capture.pytree import LAYOUTS, Builder, Flattener
 from meshwright.distributed.world import World
-from meshwright.errors import ShardingError
 from meshwright.lowering.codegen import Program, generate
-from meshwright.lowering.localize import localize
 from meshwright.lowering.randomness import SEED, restoring
-from meshwright.planning.microbatches import divide, one_at_a_time
-from meshwright.planning.placed import Placed
-from meshwright.planning.stages import pipeline_axis, refuse_batch_norm
-from meshwright.runtime.draws import drawing_as_first_rank
-from meshwright.runtime.inner_outputs import guard_inner_outputs
-from meshwright.runtime.pipeline import Pipeline
-from meshwright.runtime.programs import ProgramBuilder
+from meshwright.planning.placed_graph import PlacedGraph
+from meshwright.runtime.guards.inner_outputs import guard_inner_outputs
+from meshwright.runtime.program_builder import ProgramBuilder
+from meshwright.runtime.shared_rng import drawing_as_first_rank
 from meshwright.sharding.layout import Layout, is_whole, splits
-from meshwright.sharding.op import Value
 
 Layouts = tuple[Layout | None, ...]
 
 
+class Step(Protocol):
+    """A forward and a backward pass that compute the loss and no other output. `training` builds it."""
+
+    @property
+    def source(self) -> str: ...
+
+    def run(self, inputs: list[torch.Tensor], sizes: Mapping[int, int], loss_scale: float) -> torch.Tensor:
+        """Adds the gradients of `loss * loss_scale` to the parameters', and returns the loss."""
+
+
+BuildStep = Callable[[PlacedGraph, ProgramBuilder], Step]
+
+
 class Variant:
-    def __init__(self, placed: Placed, world: World, builder: ProgramBuilder) -> None:
+    def __init__(self, placed: PlacedGraph, world: World, builder: ProgramBuilder) -> None:
         self.graph = graph = placed.graph
         self.placed, self._world, self._builder = placed, world, builder
         self.source = ""
         """Of the latest program that ran."""
         self.output_layouts = tuple(placed.output_layouts())
         self._programs: dict[Layouts, Program] = {}
+        self._step: Step | None = None
         self._written = [index for index, value in enumerate(graph.inputs) if value.name in graph.written]
         self._has_dropout = any(op.draws for op in graph.ops)
         self._has_draws = any(op.is_random and not (op.draws and builder.seeds) for op in graph.ops)
@@ -72,18 +79,16 @@ class Variant:
             setattr(call.objects[index], LAYOUTS, found)
         return tree.build(self.graph.result)
 
-    def step(self, call: Arguments, sizes: Mapping[int, int], loss_scale: float) -> torch.Tensor:
-        """The forward and the backward pass. Returns the loss, and computes no other output."""
-        program = self._stepping
-        self.source = program.source
+    def step(
+        self, call: Arguments, sizes: Mapping[int, int], loss_scale: float, build: BuildStep
+    ) -> torch.Tensor:
+        """Runs the forward and the backward pass and returns the loss. `build` is called the first time."""
+        if self._step is None:
+            self._step = build(self.placed, self._builder)
+        self.source = self._step.source
         with self._running(call) as inputs, self._drawing(sizes) as sizes:
-            if isinstance(program, Pipeline):
-                loss = program.run(inputs, {SEED.number: 0, **sizes}, loss_scale)
-            else:
-                (loss,) = program.run(inputs, sizes)
-                with torch._C._EnableTorchFunction():  # for the user's hooks
-                    loss.backward(torch.full_like(loss, loss_scale))
-        self._after_run(program)
+            loss = self._step.run(inputs, sizes, loss_scale)
+        self._after_run(self._step)
         return loss.detach()
 
     def fault_in_inputs(self, call: Arguments) -> str:
@@ -133,36 +138,14 @@ class Variant:
 
     @functools.cached_property
     def _program(self) -> Program:
-        return self._build(self.placed, self.output_layouts)
+        return self._builder.build_whole(self.placed, self.output_layouts)
 
     def _program_for(self, layouts: Layouts) -> Program:
         if layouts not in self._programs:
-            self._programs[layouts] = self._build(self.placed, layouts)
+            self._programs[layouts] = self._builder.build_whole(self.placed, layouts)
         return self._programs[layouts]
 
-    @functools.cached_property
-    def _stepping(self) -> Program | Pipeline:
-        loss = None if self.graph.loss is None else self.graph.outputs[self.graph.loss]
-        if not isinstance(loss, Value) or any(size != 1 for size in loss.shape):
-            raise without_loss()
-        if loss.name not in self.graph.needs_gradient:
-            raise ShardingError("The loss depends on no parameter that needs a gradient. Unfreeze some.")
-        if pipeline_axis(self.placed) is not None:
-            refuse_batch_norm(self.graph)
-        placed = self.placed.only_loss()
-        division = divide(placed, self._builder.mesh)
-        if division and division.obstacle:
-            warnings.warn(one_at_a_time(division.obstacle), stacklevel=1)
-        if division and division.body:
-            return Pipeline(placed, division, self._builder)
-        return self._build(placed, None)
-
-    def _build(self, placed: Placed, layouts: Layouts | None) -> Program:
-        builder = self._builder
-        own = localize(placed, builder.mesh, builder.rank, layouts, builder.seeds)
-        return builder.build(own, placed.graph, builder.weights())
-
-    def _after_run(self, program: Program | Pipeline) -> None:
+    def _after_run(self, program: Program | Step) -> None:
         """Kernels are checked in a program's first run."""
         if self._is_checked and id(program) not in self._have_run:
             self._have_run.add(id(program))
@@ -213,13 +196,6 @@ class Variant:
             layouts = (known[id(tensor)] for tensor in flat.leaves)
             found[index] = tuple(layout if layout and splits(layout) else None for layout in layouts)
         return found
-
-
-def without_loss() -> ShardingError:
-    return ShardingError(
-        "forward_backward needs the model to return its loss: one number, alone, in a tuple or as `.loss`. "
-        "Pass the labels, or wrap the model in a module that computes the loss."
-    )
 
 
 def _draw_seed() -> int:

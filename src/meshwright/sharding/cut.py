@@ -8,9 +8,9 @@ from meshwright.sharding.sizes import Size, apply, product, quotient
 
 
 class Cut(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
-    """A dim seen as `outer` repeats of a few stretches, each made of `units` blocks of one of `widths`.
+    """A dim seen as `outer` repeats of a few sections, each made of `units` blocks of one of `widths`.
 
-    Ranks are dealt whole units, the same ones in every stretch:
+    Ranks are dealt whole units, the same ones in every section:
 
     - `Cut(1, 576, (1,))`: 576 single elements.
     - `Cut(1, 3, (192,))`: the same width as 3 groups of heads.
@@ -57,23 +57,23 @@ class Cut(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     def compose(self, inner: Cut) -> Cut | None:
         """The cut of the whole dim that results from cutting our units as `inner` says."""
         if len(self.widths) == 1:
-            outer, stretches = product(self.outer, inner.outer), inner.widths
+            outer, sections = product(self.outer, inner.outer), inner.widths
         elif isinstance(inner.outer, int):
-            outer, stretches = self.outer, inner.widths * inner.outer
+            outer, sections = self.outer, inner.widths * inner.outer
         else:
             return None
-        return Cut.of(outer, inner.units, tuple(product(a, b) for a in self.widths for b in stretches))
+        return Cut.of(outer, inner.units, tuple(product(a, b) for a in self.widths for b in sections))
 
     def decompose(self, whole: Cut) -> Cut | None:
         """The `inner` for which `self.compose(inner) == whole`, if there is one."""
-        outer, stretches = quotient(whole.outer, self.outer), whole.widths
+        outer, sections = quotient(whole.outer, self.outer), whole.widths
         if outer is not None and len(self.widths) > 1:
             if not isinstance(outer, int):
                 return None
-            stretches = (stretches * outer)[: len(stretches) * outer // len(self.widths)]
+            sections = (sections * outer)[: len(sections) * outer // len(self.widths)]
             outer = 1
-        widths = tuple(w for each in stretches if (w := quotient(each, self.widths[0])) is not None)
-        if outer is None or not widths or len(widths) < len(stretches):
+        widths = tuple(w for each in sections if (w := quotient(each, self.widths[0])) is not None)
+        if outer is None or not widths or len(widths) < len(sections):
             return None
         inner = Cut.of(outer, whole.units, widths)
         fits = product(inner.units, inner.unit_size) == self.units

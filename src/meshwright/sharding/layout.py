@@ -62,7 +62,7 @@ def held_units(layout: Layout, mesh: Mesh, at: tuple[int, ...]) -> dict[Split, t
     held: dict[Split, tuple[Size, Size]] = {}
     for axis, split in splits(layout):
         start, units = held.get(split, (0, split.cut.units))
-        edge, share = mesh.deal(axis, units, at[axis])
+        edge, share = mesh.share(axis, units, at[axis])
         held[split] = (apply("add", start, edge), share)
     return held
 

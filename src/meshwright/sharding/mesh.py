@@ -98,7 +98,7 @@ class Mesh:
             raise ShardingError(f"Rank {rank} is not in {self!r}.")
         return self.ranks.index(rank)
 
-    def deal(self, axis: int, units: Size, index: int) -> tuple[Size, Size]:
+    def share(self, axis: int, units: Size, index: int) -> tuple[Size, Size]:
         """The first unit and the number of units at `index`. The first ranks take the remainder."""
         parts = self.shape[axis]
         if weights := self._proportions and self._proportions[axis]:
@@ -125,7 +125,7 @@ class Mesh:
         names = [name for axis, name in enumerate(self.names) if axis not in positions]
         return Mesh.of(np.atleast_1d(grid).tolist(), names or self.names[-1:])
 
-    def _dealing(self, proportions: tuple[tuple[int, ...], ...]) -> Mesh:
+    def _with_proportions(self, proportions: tuple[tuple[int, ...], ...]) -> Mesh:
         """The same mesh, dealing along each axis in these proportions, or evenly where there are none."""
         mesh = copy.copy(self)
         object.__setattr__(mesh, "_proportions", proportions)
@@ -134,7 +134,7 @@ class Mesh:
     @property
     def _given(self) -> Mesh:
         """The mesh as the user wrote it."""
-        return self._coarser or self._dealing(())
+        return self._coarser or self._with_proportions(())
 
     @property
     def _parents(self) -> list[int]:

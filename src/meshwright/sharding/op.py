@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from meshwright.errors import CaptureError
-from meshwright.sharding.mark import Mark
+from meshwright.sharding.annotation import Annotation
 from meshwright.sharding.sizes import Expr, Shape, Symbol
 
 
@@ -58,16 +58,16 @@ class Op(msgspec.Struct, frozen=True, array_like=True, dict=True):
     outputs: tuple[Value | Symbol | None, ...]
     module: str = ""
     line: str = ""
-    pinned: bool = False
+    has_side_effects: bool = False
     """It writes to memory, aliases written memory or draws random numbers, so it is never dropped, merged or
     moved. Unless it has `aliased` slots, every rank runs it whole."""
     binds: tuple[tuple[Symbol, int, int], ...] = ()
     """Sizes known only from the result: the symbol, and the output and dim to read it from."""
-    mark: Mark | None = None
+    mark: Annotation | None = None
     """Set on the alias that an annotation leaves."""
     chunk: int = 0
     owners: tuple[int, ...] = ()
-    """The sub-mesh that the user wants it on, as in `Mark`."""
+    """The sub-mesh that the user wants it on, as in `Annotation`."""
     needs: tuple[Symbol | Expr, ...] = ()
     """In a rank's program: shares that may be 0 in some calls. The results are then zeros."""
     draws: bool = False
@@ -96,14 +96,16 @@ class Op(msgspec.Struct, frozen=True, array_like=True, dict=True):
     @property
     def is_random(self) -> bool:
         return self.draws or (
-            self.pinned and self.is_torchs and torch.Tag.nondeterministic_seeded in resolve(self.target).tags
+            self.has_side_effects
+            and self.is_torchs
+            and torch.Tag.nondeterministic_seeded in resolve(self.target).tags
         )
 
     @property
     def writes(self) -> bool:
         if self.aliased and self.aliased[-1] < len(self.inputs):  # batch norm's schema does not say so
             return True
-        return self.pinned and self.is_torchs and resolve(self.target)._schema.is_mutable
+        return self.has_side_effects and self.is_torchs and resolve(self.target)._schema.is_mutable
 
     @property
     def block(self) -> str:

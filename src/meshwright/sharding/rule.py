@@ -93,7 +93,7 @@ class Rule:
     def following(self, slot: int, placement: Placement) -> Strategy | None:
         """The strategy under which the tensor in `slot` is split as `placement`, if there is one."""
         if isinstance(placement, int):  # any pure operator can be left to some of the ranks
-            is_pure = not (self.op.pinned or self.op.gives_size)
+            is_pure = not (self.op.has_side_effects or self.op.gives_size)
             return (placement,) * len(self.op.tensors) if is_pure else None
         if isinstance(placement, Split):
             for factor in self.factors:

@@ -75,7 +75,7 @@ def compare(name, dtype, shape):
     values = (3 * torch.randn(2, *shape)).to(mw.device(), dtype)
     whole = Chain(function, values)
     split = mw.parallelize(whole, train=True)
-    with patched(True, "meshwright.backends.cuda.fused.choice.FEWEST_ELEMENTS", 1):
+    with patched(True, "meshwright.backends.cuda.fused.selection.FEWEST_ELEMENTS", 1):
         found = outcome(split)
     for own, plain, exact in zip(found, outcome(whole), outcome(Chain(function, values.double()))):
         assert (own is None) == (plain is None), name

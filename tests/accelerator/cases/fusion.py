@@ -134,7 +134,7 @@ def compare_gradients(whole, kernels, autocast=False, **options):
     split = parallelize(whole.train(), (), call, train=True, **options)
     exact = (step(whole, False), gradients(whole))
     plain = (step(whole, autocast), gradients(whole))
-    with patched(is_cuda(), "meshwright.backends.cuda.fused.choice.FEWEST_ELEMENTS", 1):
+    with patched(is_cuda(), "meshwright.backends.cuda.fused.selection.FEWEST_ELEMENTS", 1):
         assert_close(step(split, autocast), plain[0], rtol=1e-2 if autocast else 1e-5, atol=0)
     assert gradients(split).keys() == plain[1].keys()
     with torch.no_grad():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
 
 import meshwright as mw
-from meshwright.hf import paged_cache, paging, replayed_steps
+from meshwright.hf import graph_steps, paged_cache, paging
 from meshwright.hf.compat import CACHE
 from meshwright.runtime.module import engine_of
 from tests.accelerator import models, standin
@@ -82,7 +82,7 @@ def tokens_and_logits_are_the_unsplit_models(folder):
 @case(on=("one",), seconds=180)
 def windows_soft_caps_sinks_and_learnt_positions(folder):
     """With small pages, so that windows go round theirs and the cache has to grow."""
-    with mock.patch.object(paging, "PAGE_SIZE", 4), mock.patch.object(replayed_steps, "_LEAST_ROOM", 1):
+    with mock.patch.object(paging, "PAGE_SIZE", 4), mock.patch.object(graph_steps, "_LEAST_ROOM", 1):
         for model_type in ("gemma2", "gpt_oss", "gpt2", "phi3"):
             assert_replays_rightly(*load(folder, model_type), prompts()[1], tokens=13, fewest_replays=9)
 
@@ -204,7 +204,7 @@ def what_cannot_be_replayed_says_why_once(folder):
 
 @case(on=("one", "each"))
 def a_fault_on_one_rank_costs_only_speed(folder):
-    step, attention = replayed_steps.ReplayedSteps._step, paged_cache._attention
+    step, attention = graph_steps.GraphSteps._step, paged_cache._attention
     plain, split = load(folder)
     is_faulty = mw.rank() == mw.world_size() - 1
 
@@ -217,7 +217,7 @@ def a_fault_on_one_rank_costs_only_speed(folder):
         steps.logits.add_(1)
 
     for fault, reason in ((waiting, "capturing the graph failed"), (wrong, "the graph gave another")):
-        with mock.patch.object(replayed_steps.ReplayedSteps, "_step", fault if is_faulty else step):
+        with mock.patch.object(graph_steps.GraphSteps, "_step", fault if is_faulty else step):
             assert_falls_back(plain, split, reason)
         torch.rand(1, device=mw.device())  # a spoilt capture can leave the generator unusable
         engine_of(split).replays.refusals.clear()

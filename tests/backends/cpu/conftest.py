@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from meshwright.backends.cpu import tape
+from meshwright.backends.cpu import interpreter
 
 HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 # Tuned for Zen 2, GCC fuses a multiplication and an addition in some loops only.
@@ -28,7 +28,7 @@ def each_processor(request, monkeypatch, needs_a_compiler):
 @pytest.fixture
 def played(monkeypatch):
     """The targets of the operators that tapes have really played, once for each time."""
-    targets, make, play = [], tape._Tape.__init__, tape._Tape.play
+    targets, make, play = [], interpreter._Bytecode.__init__, interpreter._Bytecode.run
 
     def making(self, run, *args):
         make(self, run, *args)
@@ -39,6 +39,6 @@ def played(monkeypatch):
         targets.extend(self.targets if results is not None else ())
         return results
 
-    monkeypatch.setattr(tape._Tape, "__init__", making)
-    monkeypatch.setattr(tape._Tape, "play", playing)
+    monkeypatch.setattr(interpreter._Bytecode, "__init__", making)
+    monkeypatch.setattr(interpreter._Bytecode, "run", playing)
     return targets

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from meshwright.backends.cpu.operators import OPERATORS
-from meshwright.backends.cpu.tape import Player
+from meshwright.backends.cpu.instructions import OPERATORS
+from meshwright.backends.cpu.interpreter import Interpreter
 from meshwright.lowering.codegen import generate
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import DEVICE, Constant, Items, Op, Value, name_of
@@ -170,7 +170,7 @@ def both_ways(target, given, dtype=None):
     if dtype:
         wide = [each.to(dtype) if each.is_floating_point() else each for each in tensors.values()]
         expected = [exact.to(own.dtype) for exact, own in zip(program.run(wide, {}), expected)]
-    player = Player(graph, (), None, ())
+    player = Interpreter(graph, (), None, ())
     return expected, lambda: player(pytest.fail, list(tensors.values()), ())
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from transformers import DynamicCache
 
-from meshwright.backends.cpu import shortlist
+from meshwright.backends.cpu import topk_head
 from meshwright.backends.cpu.library import library
 from meshwright.hf.compat import CACHE
 from tests.backends.cpu.test_operators import both_ways
@@ -54,7 +54,7 @@ def test_the_largest_results_are_those_of_the_whole_product(dtype):
             weight, x = (each.to(dtype) for each in make(torch.randn(200, k), torch.randn(2, k)))
             bias = torch.randn(200).to(dtype) if seed % 2 else None
             (whole,) = both_ways("aten.linear.default", {"input": x, "weight": weight, "bias": bias})[1]()
-            listed, computed = shortlist._Coarse(library(), weight, bias).product(x, wanted)
+            listed, computed = topk_head._Coarse(library(), weight, bias).product(x, wanted)
             least = whole.nan_to_num(-torch.inf, torch.inf, -torch.inf).topk(min(wanted, 200)).values[:, -1:]
             expected = whole.masked_fill((whole < least) & listed.isneginf(), -torch.inf)
             assert_close(listed, expected, atol=0, rtol=0, equal_nan=True, msg=f"{name}, {k}: {{}}".format)
@@ -71,10 +71,10 @@ def phi(tmp_path_factory):
 @pytest.fixture
 def listed(monkeypatch):
     """How many logits were wanted, for each product from a shortlist."""
-    calls, product = [], shortlist._Coarse.product
-    monkeypatch.setattr(shortlist, "_FEWEST_BYTES", 1)
+    calls, product = [], topk_head._Coarse.product
+    monkeypatch.setattr(topk_head, "_FEWEST_BYTES", 1)
     monkeypatch.setattr(
-        shortlist._Coarse, "product", lambda *args: (calls.append(args[2]), product(*args))[1]
+        topk_head._Coarse, "product", lambda *args: (calls.append(args[2]), product(*args))[1]
     )
     return calls
 

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import meshwright as mw
 from meshwright.backends.cpu import library
-from meshwright.lowering import growing
+from meshwright.lowering import kv_append
 from tests.helpers import launch_on_cpu, on_ranks
 from tests.hf import tiny
 
@@ -40,7 +40,7 @@ def test_every_step_of_decoding_is_played(tmp_path, played, model_type):
 
 
 def test_the_tensors_of_a_grown_cache_can_be_saved(tmp_path):
-    keys = growing.extended(torch.ones(1, 2, 3, 4), 1, 2).fill_(2)
+    keys = kv_append.extended(torch.ones(1, 2, 3, 4), 1, 2).fill_(2)
     torch.save(keys, tmp_path / "keys.pt")
     assert_close(torch.load(tmp_path / "keys.pt", weights_only=True), keys)
 
@@ -160,7 +160,7 @@ def test_the_library_is_compiled_once_and_again_if_it_is_damaged(cache_folder, m
 
     def compiles():
         commands.clear()
-        assert library._library.__wrapped__("cc").mw_play
+        assert library._library.__wrapped__("cc").mw_run
         return any("-o" in command for command in commands)
 
     assert [compiles(), compiles()] == [True, False]

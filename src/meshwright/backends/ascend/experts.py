@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from meshwright.backends.base import Context, Pass
-from meshwright.backends.checks import Kernel
 from meshwright.backends.experts import is_grouped_product, one_by_one, without_waiting
+from meshwright.backends.kernel_checks import Kernel
 from meshwright.backends.rewriting import delegated, each_replaced
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Op

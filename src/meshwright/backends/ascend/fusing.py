@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.backends.checks import Kernel
 from meshwright.backends.fusion.activations import Gate
 from meshwright.backends.fusion.norms import Norm, NormForm
-from meshwright.backends.fusion.passes import ADD_AFTER_SUMS, MERGE_PRODUCTS, Kernels, fusing
+from meshwright.backends.fusion.passes import ADD_AFTER_SUMS, MERGE_LINEARS, Kernels, fusing
 from meshwright.backends.fusion.rotary import Rotation
+from meshwright.backends.kernel_checks import Kernel
 from meshwright.devices.ascend.formats import soc_family
 from meshwright.sharding.op import name_of
 
@@ -128,4 +128,4 @@ _ROTARY = Kernel("npu_rotary_mul", _rotate, True, accepts=_can_rotate)
 _TRAINING_ROTARY = Kernel(_ROTARY.name, _rotate_each, True, accepts=_can_rotate)
 _SWIGLU = Kernel("npu_swiglu", _swiglu, accepts=_are_halves)
 
-FEWER_LAUNCHES = (ADD_AFTER_SUMS, MERGE_PRODUCTS, fusing(_kernels_for, suits=has_fused_operators))
+FEWER_LAUNCHES = (ADD_AFTER_SUMS, MERGE_LINEARS, fusing(_kernels_for, suits=has_fused_operators))

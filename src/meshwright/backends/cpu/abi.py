@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ctypes import CDLL, Structure, c_double, c_int, c_int64, c_void_p
 from typing import Protocol
 
-from meshwright.distributed.shm import Board
+from meshwright.distributed.shm import Mailbox
 
 DIMS = 4
 DTYPES = {"float32": 0, "bfloat16": 1, "bool": 2}
@@ -25,7 +25,7 @@ def describe(
 
 
 class Instruction(Structure):
-    _fields_ = (("run", c_void_p), ("number", c_double), ("board", c_void_p), ("tensors", c_void_p * 5))
+    _fields_ = (("run", c_void_p), ("number", c_double), ("mailbox", c_void_p), ("tensors", c_void_p * 5))
 
 
 class Coarse(Structure):
@@ -37,16 +37,16 @@ class Coarse(Structure):
 
 
 def declare(library: CDLL) -> None:
-    library.mw_play.argtypes = (c_void_p, c_void_p, c_int64, c_int)
+    library.mw_run.argtypes = (c_void_p, c_void_p, c_int64, c_int)
     library.mw_coarsen.argtypes = (c_void_p, c_int)
-    library.mw_shortlist.argtypes = (c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int)
-    library.mw_shortlist.restype = c_int64
+    library.mw_topk.argtypes = (c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int)
+    library.mw_topk.restype = c_int64
 
 
-class Meetings(Protocol):
+class SharedSegment(Protocol):
     """The shared memory of the ranks along one axis."""
 
-    board: Board
+    mailbox: Mailbox
 
     def receive(self, heard: int) -> None:
-        """Ends a meeting in which this rank has `heard` from that many peers."""
+        """Ends a barrier in which this rank has `heard` from that many peers."""

@@ -13,8 +13,8 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from meshwright import cache
 from meshwright.backends.cpu import abi
+from meshwright.support import cache
 
 _SOURCES = sorted(Path(__file__).with_name("c").glob("*.[ch]"))
 _ROUNDING = ("-fno-fast-math", "-ffp-contract=off")

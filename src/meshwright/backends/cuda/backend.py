@@ -1,14 +1,14 @@
 """The passes for CUDA."""
 
 from meshwright.backends.base import Backend, Pass
-from meshwright.backends.common import FUSE_CHAINS, GROW_CACHE
+from meshwright.backends.common_passes import FUSE_CHAINS, GROW_CACHE
 from meshwright.backends.cuda.experts import EXPERTS
 from meshwright.backends.cuda.fusing import FEWER_LAUNCHES
 from meshwright.backends.cuda.paged_attention import with_paged_kernels
 from meshwright.backends.cuda.sdpa import SUIT_SDPA
 from meshwright.backends.cuda.support import can_run_triton
 from meshwright.backends.masked_writes import MASKED_WRITES
-from meshwright.backends.transfers import PINNED
+from meshwright.backends.transfers import NON_BLOCKING
 
 _PAGED_ATTENTION = Pass(
     with_paged_kernels,
@@ -20,6 +20,6 @@ _PAGED_ATTENTION = Pass(
 
 BACKEND = Backend(
     (*FEWER_LAUNCHES, FUSE_CHAINS, GROW_CACHE, _PAGED_ATTENTION, EXPERTS, SUIT_SDPA, MASKED_WRITES),
-    transfers=PINNED,
+    transfers=NON_BLOCKING,
     graph_class="CUDAGraph",
 )

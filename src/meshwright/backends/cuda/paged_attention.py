@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from meshwright.backends.base import Context
-from meshwright.backends.checks import Kernel
+from meshwright.backends.kernel_checks import Kernel
 from meshwright.backends.paged_attention import TARGET
 from meshwright.backends.paged_checks import checked_kernel
 from meshwright.lowering.rank_graph import RankGraph

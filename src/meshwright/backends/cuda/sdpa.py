@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from meshwright.backends.base import Context, Pass
-from meshwright.backends.cuda.cudnn import without_cudnn_attention
+from meshwright.backends.cudnn import without_cudnn_attention
 from meshwright.backends.rewriting import delegated, each_replaced
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Items, Op, Value

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from meshwright.backends.checks import Kernel
 from meshwright.backends.fusion.chains import FLOATS, Chains
+from meshwright.backends.kernel_checks import Kernel
 from meshwright.sharding.op import Value, from_name
 
 _CUBIC = ("add.Tensor", "^x", ("mul.Tensor", ("pow.Tensor_Scalar", "^x", 3), 0.044715))

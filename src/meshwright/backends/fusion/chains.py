@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from meshwright.backends.base import Context
-from meshwright.backends.checks import Kernel
+from meshwright.backends.kernel_checks import Kernel
 from meshwright.capture.cleanup import without_unused
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Op, Value, resolve
@@ -21,7 +21,7 @@ Match: TypeAlias = tuple[dict[str, Any], list[Op]]
 
 
 def with_chains_replaced(graph: RankGraph, context: Context, find: Callable[[Chains], None]) -> RankGraph:
-    """`find` is called for the graph, and for each stretch of it that is recomputed."""
+    """`find` is called for the graph, and for each region of it that is recomputed."""
     written = set(context.whole.written)
 
     def rewritten(part: RankGraph) -> RankGraph:
@@ -65,7 +65,7 @@ class Chains:
         for op in graph.ops:
             for name in {value.name for value in op.inputs}:
                 self._users[name].append(op)
-            is_pure = op.target.startswith("aten.") and not (op.pinned or op.mark or op.is_random)
+            is_pure = op.target.startswith("aten.") and not (op.has_side_effects or op.mark or op.is_random)
             if is_pure and not op.gives_size and not any(value.name in written for value in op.tensors):
                 self._free[id(op)] = op
         self._makers = {value.name: op for op in self._free.values() for value in op.results}

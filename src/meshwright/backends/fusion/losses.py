@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from meshwright.backends.checks import Kernel
 from meshwright.backends.fusion.chains import Chains, cast_source
+from meshwright.backends.kernel_checks import Kernel
 from meshwright.sharding.op import Op, Value
 
 NONE, MEAN, SUM = range(3)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from meshwright.backends.checks import Kernel
 from meshwright.backends.fusion.chains import FLOATS, Chains
+from meshwright.backends.kernel_checks import Kernel
 from meshwright.sharding.op import Items, Op, Value, from_name
 
 _MEAN_SQUARES = [

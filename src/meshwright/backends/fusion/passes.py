@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 
 from meshwright.backends.base import Pass
-from meshwright.backends.checks import Kernel
 from meshwright.backends.fusion.activations import Gate, fuse_gates, fuse_gelus
 from meshwright.backends.fusion.chains import Chains, with_chains_replaced
 from meshwright.backends.fusion.losses import fuse_cross_entropies
+from meshwright.backends.fusion.merge_linears import lay_side_by_side, with_merged_linears
 from meshwright.backends.fusion.norms import Norm, fuse_norms
-from meshwright.backends.fusion.products import with_merged_products
 from meshwright.backends.fusion.residuals import adding_after_sums
 from meshwright.backends.fusion.rotary import Rotation, fuse_rotations
+from meshwright.backends.kernel_checks import Kernel
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def fusing(
     )
 
 
-MERGE_PRODUCTS = Pass(with_merged_products, is_opaque=True, is_checked=True)
+MERGE_LINEARS = Pass(with_merged_linears, is_opaque=True, is_checked=True, arrange_weights=lay_side_by_side)
 ADD_AFTER_SUMS = Pass(
     lambda graph, context: graph if context.whole.train else adding_after_sums(graph, context.whole.written)
 )

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from meshwright.backends.checks import Kernel
 from meshwright.backends.fusion.norms import Norm, NormForm
 from meshwright.backends.fusion.passes import Kernels
+from meshwright.backends.kernel_checks import Kernel
 
 
 def _rms_norm(x: Tensor, _: None, weight: Tensor | None, __: None, form: NormForm) -> list[Tensor]:

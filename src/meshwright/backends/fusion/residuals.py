@@ -24,7 +24,7 @@ def adding_after_sums(graph: RankGraph, written: Collection[str]) -> RankGraph:
         ops.append(op)
         if any(value.name in written for value in op.tensors):
             continue
-        if op.target == "aten.add.Tensor" and len(op.args) == len(op.inputs) == 2 and not op.pinned:
+        if op.target == "aten.add.Tensor" and len(op.args) == len(op.inputs) == 2 and not op.has_side_effects:
             if len({(each.shape, each.dtype) for each in op.tensors}) == 1:
                 adds[op.results[0].name] = op
         elif op.target == "group.owe":

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from meshwright.backends.checks import Kernel
 from meshwright.backends.fusion.chains import FLOATS, Chains
+from meshwright.backends.kernel_checks import Kernel
 from meshwright.sharding.op import Op, Value, from_name
 
 _ROTATION = ("add.Tensor", ("mul.Tensor", "x", "cos"), ("mul.Tensor", "turned", "sin"))

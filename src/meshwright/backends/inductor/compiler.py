@@ -1,4 +1,4 @@
-"""Compiles one form of stretch with Inductor, through the cache.
+"""Compiles one form of subgraph with Inductor, through the cache.
 
 Dynamo is not involved: the graph is known already. So a job that finds its kernels in the cache traces
 nothing, and they can be built from shapes alone.
@@ -23,12 +23,12 @@ from typing import Any, TypeVar
 import msgspec
 import torch
 
-from meshwright import cache
 from meshwright.backends.inductor.partition import Form
 from meshwright.capture.symbolic import Symbols
 from meshwright.lowering.codegen import generate
 from meshwright.sharding.op import Value, from_name
 from meshwright.sharding.sizes import Expr, Symbol, evaluate
+from meshwright.support import cache
 
 T = TypeVar("T")
 
@@ -247,7 +247,7 @@ def _switches() -> tuple[object, ...]:
 @functools.cache
 def _toolchain(device: torch.device) -> str:
     digest = hashlib.sha256()
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     for path in [Path(__file__), *sorted(package.glob("lowering/*.py"))]:
         digest.update(path.read_bytes())
     # Inductor writes the device's index into its code.

@@ -1,4 +1,4 @@
-"""Cuts a rank's graph into the stretches that can be compiled, and the steps between them."""
+"""Cuts a rank's graph into the subgraphs that can be compiled, and the steps between them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from meshwright.backends.inductor.flow import ends_of, ends_reached, is_float, order_matters
+from meshwright.backends.inductor.dataflow import ends_of, ends_reached, is_float, order_matters
 from meshwright.lowering.rank_graph import RankGraph, sizes_in
 from meshwright.sharding.op import Items, Op, Value
 from meshwright.sharding.sizes import Expr, Size, Symbol, symbols
@@ -27,7 +27,7 @@ _FEWEST_OPS_OF_A_BLOCK = 12
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Subgraph:
     """Consecutive operators, as a graph of their own."""
 
     graph: RankGraph
@@ -49,7 +49,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Form:
-    """A stretch without its names, so that those of equal layers are equal. Its sizes are polynomials."""
+    """A subgraph without its names, so that those of equal layers are equal. Its sizes are polynomials."""
 
     graph: RankGraph
     cut_off: frozenset[str]
@@ -60,7 +60,7 @@ class Form:
         return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()
 
 
-def stretches(graph: RankGraph, learning: set[str]) -> list[Stretch]:
+def subgraphs(graph: RankGraph, learning: set[str]) -> list[Subgraph]:
     """`learning` names the values that may need a gradient. `graph` has no marks."""
     ends, ordered = ends_reached(graph, learning), order_matters(graph)
     runs: list[tuple[bool, list[Op]]] = []
@@ -84,11 +84,11 @@ def stretches(graph: RankGraph, learning: set[str]) -> list[Stretch]:
         outputs += [symbol for op in run for symbol in _symbols_made(op)]
         part = dataclasses.replace(graph, inputs=tuple(inputs.values()), ops=run, outputs=tuple(outputs))
         names = frozenset(inputs)
-        found.append(Stretch(part, is_compiled, names & learning, frozenset(cut_off), names & ordered))
+        found.append(Subgraph(part, is_compiled, names & learning, frozenset(cut_off), names & ordered))
     return found
 
 
-def form_of(stretch: Stretch) -> tuple[Form, list[Size]]:
+def form_of(subgraph: Subgraph) -> tuple[Form, list[Size]]:
     """Also what each of the form's symbols stands for."""
     names: dict[str, str] = {}
     atoms: dict[Size, Symbol] = {}
@@ -103,13 +103,13 @@ def form_of(stretch: Stretch) -> tuple[Form, list[Size]]:
             return Expr(arg.function, tuple(map(visit, arg.args)))
         return atoms.setdefault(arg, Symbol(len(atoms))) if isinstance(arg, Symbol | Expr) else arg
 
-    inputs = tuple(map(visit, stretch.graph.inputs))
+    inputs = tuple(map(visit, subgraph.graph.inputs))
     ops = [
         Op(op.target, {k: visit(v) for k, v in op.args.items()}, tuple(map(visit, op.outputs)))
-        for op in stretch.graph.ops
+        for op in subgraph.graph.ops
     ]
-    graph = RankGraph(inputs, ops, tuple(map(visit, stretch.graph.outputs)))
-    return Form(graph, frozenset(names[name] for name in stretch.cut_off), len(atoms)), list(atoms)
+    graph = RankGraph(inputs, ops, tuple(map(visit, subgraph.graph.outputs)))
+    return Form(graph, frozenset(names[name] for name in subgraph.cut_off), len(atoms)), list(atoms)
 
 
 def _runs(ops: list[Op], ends: dict[str, int]) -> Iterator[tuple[bool, list[Op]]]:
@@ -129,7 +129,7 @@ def _runs(ops: list[Op], ends: dict[str, int]) -> Iterator[tuple[bool, list[Op]]
 
 def _is_compilable(op: Op) -> bool:
     """Whether its results follow from its arguments alone, and compiled code treats bad values alike."""
-    if op.pinned or op.is_random or op.gives_size or not op.results:
+    if op.has_side_effects or op.is_random or op.gives_size or not op.results:
         return False
     if any("complex" in value.dtype for value in op.tensors) or not all(map(_is_whole, sizes_in(op))):
         return False
@@ -167,7 +167,7 @@ def _by_block(ops: list[Op]) -> list[list[Op]]:
 
 
 def _by_ends(ops: list[Op], ends: dict[str, int]) -> list[list[Op]]:
-    """To autograd a compiled stretch is one node, so all of it must serve the same outputs.
+    """To autograd a compiled subgraph is one node, so all of it must serve the same outputs.
 
     Otherwise a loss would reach weights that it does not depend on, and collectives that other ranks skip.
     """

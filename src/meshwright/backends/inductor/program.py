@@ -1,4 +1,4 @@
-"""A rank's program in which the stretches between collectives are compiled."""
+"""A rank's program in which the subgraphs between collectives are compiled."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 import torch
 
 from meshwright.backends.inductor import compiler
-from meshwright.backends.inductor.flow import may_learn, without_marks
+from meshwright.backends.inductor.dataflow import may_learn, without_marks
 from meshwright.backends.inductor.none_grads import keeping_absence
-from meshwright.backends.inductor.partition import Form, Stretch, form_of, stretches
+from meshwright.backends.inductor.partition import Form, Subgraph, form_of, subgraphs
 from meshwright.lowering.codegen import Program, generate
 from meshwright.lowering.group import Group
 from meshwright.lowering.rank_graph import RankGraph
@@ -25,7 +25,7 @@ from meshwright.sharding.sizes import Sizes, Symbol, evaluate
 
 DEVICE_TYPES = ("cpu", "cuda")
 _MOST_VERSIONS = 8
-"""Of one stretch. One that needs new code for every size is left uncompiled from then on."""
+"""Of one subgraph. One that needs new code for every size is left uncompiled from then on."""
 
 _Run: TypeAlias = Callable[[Sequence[torch.Tensor], Sizes], Sequence[Any]]
 _substitute: ContextVar[Callable[[RankGraph], _Run] | None] = ContextVar("substitute", default=None)
@@ -38,7 +38,7 @@ def compile_program(
     groups: Sequence[Group],
     device: torch.device,
 ) -> Program:
-    """As `generate`. Each stretch is compiled, or taken from the cache, when it is first reached."""
+    """As `generate`. Each subgraph is compiled, or taken from the cache, when it is first reached."""
     plain = generate(graph, symbols, weights, groups, device)
     if substitute := _substitute.get():
         return dataclasses.replace(plain, run=substitute(graph))  # type: ignore[arg-type]
@@ -56,7 +56,7 @@ def compile_program(
         sources = (*weights.items(), *given.items()) if torch.is_grad_enabled() else ()
         return schedule(frozenset(name for name, each in sources if each.requires_grad)).run(given, sizes)
 
-    note = "# Compiled by Inductor, in stretches between the collectives.\n"
+    note = "# Compiled by Inductor, in subgraphs between the collectives.\n"
     return dataclasses.replace(plain, source=note + plain.source, run=run)
 
 
@@ -95,7 +95,7 @@ class _Schedule:
         device: torch.device,
     ) -> None:
         self._outputs, self._weights = graph.outputs, weights
-        parts = stretches(graph, may_learn(graph, learners))
+        parts = subgraphs(graph, may_learn(graph, learners))
         last_use = {value.name: index for index, part in enumerate(parts) for value in part.graph.inputs}
         last_use |= {output.name: -1 for output in graph.outputs if isinstance(output, Value)}
         versions: dict[str, _Versions] = {}
@@ -120,15 +120,15 @@ class _Schedule:
 
 
 def _compiled(
-    stretch: Stretch, plain: Callable[[], Program], shared: dict[str, _Versions], device: torch.device
+    subgraph: Subgraph, plain: Callable[[], Program], shared: dict[str, _Versions], device: torch.device
 ) -> _Run:
-    form, atoms = form_of(stretch)
+    form, atoms = form_of(subgraph)
     versions = shared.setdefault(form.digest(), _Versions(form, device))
-    needs = list(dict.fromkeys(need for op in stretch.graph.ops for need in op.needs))
-    dtypes = [from_name(value.dtype) for value in stretch.graph.inputs]
-    is_cut_off = [value.name in stretch.cut_off for value in stretch.graph.inputs]
-    constant = [i for i, value in enumerate(stretch.graph.inputs) if value.name not in stretch.learning]
-    ordered = [index for index, value in enumerate(stretch.graph.inputs) if value.name in stretch.ordered]
+    needs = list(dict.fromkeys(need for op in subgraph.graph.ops for need in op.needs))
+    dtypes = [from_name(value.dtype) for value in subgraph.graph.inputs]
+    is_cut_off = [value.name in subgraph.cut_off for value in subgraph.graph.inputs]
+    constant = [i for i, value in enumerate(subgraph.graph.inputs) if value.name not in subgraph.learning]
+    ordered = [index for index, value in enumerate(subgraph.graph.inputs) if value.name in subgraph.ordered]
 
     def run(inputs: Sequence[torch.Tensor], sizes: Sizes) -> Sequence[Any]:
         # Compiled code takes its inputs' dtypes on trust, and has no branch for an empty share.
@@ -161,7 +161,7 @@ class _Versions:
         self._has_given_up = False
 
     def find(self, values: tuple[Any, ...], learns: tuple[bool, ...]) -> Callable[..., Any] | None:
-        """None where the stretch has to run uncompiled."""
+        """None where the subgraph has to run uncompiled."""
         if any(type(value) is not int for value in values):  # a number that `item()` read
             return None
         latest = self._latest

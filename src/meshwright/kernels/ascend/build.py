@@ -14,14 +14,14 @@ from typing import Any
 
 import msgspec
 
-from meshwright import cache
-from meshwright.children import Children, Command, side_by_side
 from meshwright.devices.probe import last_line
-from meshwright.kernels.ascend.library import Binding
-from meshwright.kernels.ascend.request import read_request, write_request
-from meshwright.kernels.outcome import Outcome
+from meshwright.kernels.ascend.op_library import Binding
+from meshwright.kernels.ascend.tbe_request import read_request, write_request
+from meshwright.kernels.build_result import Outcome
+from meshwright.support import cache
+from meshwright.support.child_processes import ChildProcesses, Command, side_by_side
 
-_CHILD = Path(__file__).with_name("child.py")
+_CHILD = Path(__file__).with_name("tbe_worker.py")
 _GRACE_SECONDS = 30
 
 
@@ -43,7 +43,7 @@ def build_all(
 ) -> list[Outcome]:
     """Each kernel's files go to `folder`/kernel_meta, and what a failed build printed to `folder`/logs."""
 
-    def build(children: Children, binding: Binding) -> Outcome:
+    def build(children: ChildProcesses, binding: Binding) -> Outcome:
         name = binding.kernel.name
         log = folder / "logs" / f"{name}.log"
         try:
@@ -60,7 +60,7 @@ def build_all(
     return side_by_side(build, bindings, jobs)
 
 
-def attempt(children: Children, command: Command, seconds: float) -> str:
+def attempt(children: ChildProcesses, command: Command, seconds: float) -> str:
     """Runs a compiler. Gives what went wrong, or ""."""
     try:
         ended = children.run(command, seconds)
@@ -91,7 +91,7 @@ def _cached(
         return files, "built"
 
 
-def _build(order: dict[str, Any], children: Children, log: Path, seconds: float) -> dict[str, bytes]:
+def _build(order: dict[str, Any], children: ChildProcesses, log: Path, seconds: float) -> dict[str, bytes]:
     name = order["kernel_name"]
     stdin = json.dumps(order | {"seconds": math.ceil(seconds) + _GRACE_SECONDS}).encode()
     with tempfile.TemporaryDirectory(prefix="meshwright-", ignore_cleanup_errors=True) as scratch:

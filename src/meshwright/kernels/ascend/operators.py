@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from meshwright.kernels.ascend import products
+from meshwright.kernels.ascend import cube_operators
 from meshwright.kernels.ascend.emitter import Emitter, NoKernel, constant, tensor_of
 from meshwright.kernels.descriptor import Kernel
 from meshwright.sharding.op import Complex, Constant, Op, Value, from_name, name_of
@@ -31,7 +31,7 @@ _LOGICAL = dict.fromkeys(("__and__", "bitwise_and", "logical_and"), "LogicalAnd"
 _LOGICAL |= dict.fromkeys(("__or__", "bitwise_or", "logical_or"), "LogicalOr")
 _LOGICAL |= dict.fromkeys(("bitwise_not", "logical_not"), "LogicalNot")
 _REASONS = {"scaled_dot_product_attention": "torch_npu runs its fused attention, which is not built ahead"}
-_TABLE: dict[str, _Translate] = dict(products.TABLE)
+_TABLE: dict[str, _Translate] = dict(cube_operators.TABLE)
 
 
 def translate(op: Op, family: str) -> list[Kernel]:

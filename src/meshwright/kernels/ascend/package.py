@@ -11,15 +11,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshwright import cache
-from meshwright.children import Children, Command
 from meshwright.errors import MeshwrightError
-from meshwright.kernels.ascend import tool_inputs
+from meshwright.kernels.ascend import singleop
 from meshwright.kernels.ascend.build import attempt, build_all, request_of
-from meshwright.kernels.ascend.library import Binding, Library, Unsupported, module_name
-from meshwright.kernels.ascend.request import write_request
+from meshwright.kernels.ascend.op_library import Binding, Library, Unsupported, module_name
+from meshwright.kernels.ascend.tbe_request import write_request
+from meshwright.kernels.build_result import Outcome
 from meshwright.kernels.descriptor import Kernel
-from meshwright.kernels.outcome import Outcome
+from meshwright.support import cache
+from meshwright.support.child_processes import ChildProcesses, Command
 
 _OURS = re.compile(r"(\w+?_[0-9a-f]{20})\w*\.(json|o|om|log)")
 _FOLDERS = ("requests", "op_compiler", "kernel_meta", "om", "static_kernel", "logs")
@@ -62,10 +62,10 @@ class Package:
         return built + refused, [self._op_compiler(bound), self._atc(bound)]
 
     def _write(self, kernels: Sequence[Kernel], requests: Sequence[object]) -> None:
-        documents: dict[str, object] = {"singleop.json": [tool_inputs.to_atc(kernel) for kernel in kernels]}
+        documents: dict[str, object] = {"singleop.json": [singleop.to_atc(kernel) for kernel in kernels]}
         for kernel, request in zip(kernels, requests):
             documents[f"requests/{kernel.name}.json"] = request
-            documents[f"op_compiler/{kernel.name}.json"] = tool_inputs.to_op_compiler(kernel)
+            documents[f"op_compiler/{kernel.name}.json"] = singleop.to_op_compiler(kernel)
         names = {kernel.name for kernel in kernels}
         try:
             for part in _FOLDERS:
@@ -111,7 +111,7 @@ class Package:
             if before and entry.read() == _digest(output):
                 return Outcome(tool, "cached", str(output))
             command = Command([os.path.abspath(program), *arguments, *tuning], folder=log.parent, log=log)
-            fault = attempt(Children(), command, self.seconds * len(kernels))
+            fault = attempt(ChildProcesses(), command, self.seconds * len(kernels))
             # A kernel that fails is only logged, and the exit code may not tell.
             fresh = [path for path, stamp in _files(output).items() if before.get(path) != stamp]
             if not fault and (absent := [e for e in expected if not any(path.match(e) for path in fresh)]):

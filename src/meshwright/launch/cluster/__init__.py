@@ -1,5 +1,5 @@
-"""Jobs on a Ray cluster. Ray reads its settings as it is imported, so only `connection` may bring it in."""
+"""Jobs on a Ray cluster.
 
-from meshwright.launch.cluster.connection import connected
-
-__all__ = ["connected"]
+Ray reads its settings as it is imported, so the modules that import it are imported only once
+`connection.connected` has been entered.
+"""

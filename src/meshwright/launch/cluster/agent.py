@@ -1,4 +1,4 @@
-"""The Ray actor that holds one worker's device. The worker is an ordinary process under a keeper."""
+"""The Ray actor that holds one worker's device. The worker is an ordinary process under a reaper."""
 
 import os
 import queue
@@ -15,15 +15,15 @@ import ray
 
 from meshwright.devices import cpu_budget, survey, vendor
 from meshwright.devices.process import hiding_all, mask_in_force
-from meshwright.launch import network, views
+from meshwright.launch import network, visible_devices
 from meshwright.launch.cluster import ranks
-from meshwright.launch.cluster.connection import Settings, apply
 from meshwright.launch.cluster.ranks import Slot
-from meshwright.launch.cluster.shipping import Shipment, unpacked
-from meshwright.launch.crew import Crew
+from meshwright.launch.cluster.settings import Settings, apply
+from meshwright.launch.cluster.working_dir import WorkingDir, unpacked
 from meshwright.launch.environment import ERROR_FILE
 from meshwright.launch.job import Job
-from meshwright.launch.team import Event, Worker
+from meshwright.launch.local_group import LocalGroup
+from meshwright.launch.worker_group import Event, Worker
 
 _BACKLOG = 64  # events of up to 64 KiB; beyond that the worker waits for the launcher
 
@@ -43,7 +43,7 @@ class Agent:
         self._lock = threading.Lock()
         self._ports: set[tuple[str, int]] = set()
         self._batch: tuple[int, list[Event]] = (-1, [])
-        self._crew: Crew | None = None
+        self._group: LocalGroup | None = None
 
     def slot(self, bundle: int, resource: str) -> Slot:
         context = ray.get_runtime_context()
@@ -60,15 +60,19 @@ class Agent:
         masks = [hiding_all(vendor(kind), os.environ) for kind in kinds if vendor(kind).masks]
         return {variable: value for mask in masks for variable, value in mask.items()}
 
-    def views_of(self, kind: str, resource: str, declared: int, ids: Sequence[str]) -> list[views.View]:
+    def views_of(
+        self, kind: str, resource: str, declared: int, ids: Sequence[str]
+    ) -> list[visible_devices.DeviceView]:
         """For each of Ray's ids on this node, what its worker is to see."""
         [listing] = survey(kind)
         read_by_ray = ray._private.worker.global_worker.original_visible_accelerator_ids.get(resource)
         labels = [ranks.device_label(each, read_by_ray, declared, listing, os.environ) for each in ids]
         variable = mask_in_force(listing.vendor, {**os.environ, **self._job.env})[1]
         if (forced := self._job.env.get(variable)) is not None:
-            return [views.View(ranks.local_index(label, variable, forced)) for label in labels]
-        return views.narrowed(listing, labels, os.environ, alone=self._job.virtual_local_rank)
+            return [
+                visible_devices.DeviceView(ranks.local_index(label, variable, forced)) for label in labels
+            ]
+        return visible_devices.narrowed(listing, labels, os.environ, alone=self._job.virtual_local_rank)
 
     def surroundings(self, address: str, names: Sequence[str]) -> tuple[int, str | None, list[str]]:
         """The CPU budget, the interface that leads to an address, and which of these variables are set."""
@@ -83,17 +87,17 @@ class Agent:
                 self._ports.add((address, network.reserve_port(self._held, address, port)))
         return port
 
-    def start(self, workers: Sequence[Worker], shipment: Shipment) -> None:
+    def start(self, workers: Sequence[Worker], files: WorkingDir) -> None:
         with self._lock:
-            if self._crew:
+            if self._group:
                 return
-            command, cwd = self._held.enter_context(unpacked(shipment))
+            command, cwd = self._held.enter_context(unpacked(files))
             workers = [
                 replace(each, command=command, env=_with_error_file_here(each.env)) for each in workers
             ]
-            self._crew = Crew(workers, self._job.grace_seconds, cwd=cwd)
-            self._held.callback(self._crew.close)
-            self._crew.start(self._events.put)
+            self._group = LocalGroup(workers, self._job.grace_seconds, cwd=cwd)
+            self._held.callback(self._group.close)
+            self._group.start(self._events.put)
 
     def poll(self, number: int) -> list[Event]:
         """The batch of events with this number, which is kept until the next is asked for."""
@@ -108,16 +112,16 @@ class Agent:
             return self._batch[1]
 
     def ask_for_stacks(self) -> None:
-        if self._crew:
-            self._crew.ask_for_stacks()
+        if self._group:
+            self._group.ask_for_stacks()
 
     def stop(self, signum: int, grace_seconds: float) -> None:
-        if self._crew:
-            self._crew.stop(signum, grace_seconds)
+        if self._group:
+            self._group.stop(signum, grace_seconds)
 
     def hurry(self) -> None:
-        if self._crew:
-            self._crew.hurry()
+        if self._group:
+            self._group.hurry()
 
     def close(self) -> None:
         self._held.close()

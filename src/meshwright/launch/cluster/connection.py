@@ -3,78 +3,28 @@
 import importlib.util
 import json
 import logging
-import os
 import queue
 import re
-import secrets
 import signal
-import site
 import socket
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from meshwright.devices import cpu_budget, survey
 from meshwright.devices.probe import last_line
 from meshwright.errors import LaunchError
 from meshwright.launch import network
 from meshwright.launch.cluster.ranks import mask_variables
+from meshwright.launch.cluster.settings import NO_DOWNLOADS, ON_LOOPBACK, Settings, apply, isolate
 from meshwright.launch.command import check_command
-from meshwright.launch.crew import Crew
 from meshwright.launch.job import Job
-from meshwright.launch.team import Event, Output, Worker
+from meshwright.launch.local_group import LocalGroup
+from meshwright.launch.worker_group import Event, Output, Worker
 
-if TYPE_CHECKING:
-    from meshwright.launch.cluster.placement import Cluster
-
-Settings = Mapping[str, str | None]  # `None` unsets
-
-# Otherwise Ray finds its own address by way of 8.8.8.8, and then listens on the LAN.
-_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_NO_DOWNLOADS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
-# Ray appends about 70 characters to its folder to name a Unix socket, whose limit is 107.
-_LONGEST_TEMP_FOLDER = 16
 _START_SECONDS = 180
-
-
-def apply(settings: Settings) -> dict[str, str | None]:
-    """Change this process's environment. The result undoes it."""
-    before = {name: os.environ.get(name) for name in settings}
-    for name, value in settings.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-    return before
-
-
-def isolate(held: ExitStack) -> Settings:
-    """The environment in which a cluster stays on this machine, valid until `held` closes."""
-    short = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp"
-    home = held.enter_context(
-        tempfile.TemporaryDirectory(prefix="mw-", dir=short, ignore_cleanup_errors=True)
-    )
-    # No switch stops the head from asking cloud metadata addresses where it runs, but this file does.
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    # With statistics off Ray may still post that they are off. Nothing listens on this port.
-    nowhere = f"http://{network.LOOPBACK}:{network.reserve_port(held, network.LOOPBACK)}/"
-    proxies = [name for name in os.environ if name.lower().endswith("_proxy")]
-    return {
-        **_ON_LOOPBACK,
-        **_NO_DOWNLOADS,
-        **dict.fromkeys([*proxies, "RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH"]),
-        "HOME": home,
-        "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_TMPDIR": home,
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": nowhere,
-        # Loopback is open to this machine's other users.
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    }
 
 
 def _this_machine(job: Job, say: Callable[[str], None]) -> dict[str, Any]:
@@ -97,11 +47,11 @@ def _this_machine(job: Job, say: Callable[[str], None]) -> dict[str, Any]:
 def _start_head(held: ExitStack, options: dict[str, Any]) -> Callable[[], str]:
     """Start a private cluster. The result waits for its address."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("head.py")), json.dumps(options)]
-    crew = Crew([Worker(0, socket.gethostname(), None, command, {})], grace_seconds=2)
-    held.callback(crew.close)
-    held.callback(crew.stop, signal.SIGKILL, 0)  # it holds nothing worth a wait
+    group = LocalGroup([Worker(0, socket.gethostname(), None, command, {})], grace_seconds=2)
+    held.callback(group.close)
+    held.callback(group.stop, signal.SIGKILL, 0)  # it holds nothing worth a wait
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    crew.start(events.put)
+    group.start(events.put)
 
     def address() -> str:
         said = ""
@@ -118,7 +68,7 @@ def _start_head(held: ExitStack, options: dict[str, Any]) -> Callable[[], str]:
 def _knock(address: str, seconds: float) -> Settings:
     """Ray would retry a wrong address for minutes. The result is the environment for joining it."""
     if address == "auto":
-        return _NO_DOWNLOADS
+        return NO_DOWNLOADS
     name, _, port = address.rpartition("://")[2].rpartition(":")
     if not name or not port.isdecimal() or int(port) > 65535:
         raise LaunchError(f"--ray {address} is not an address. Give HOST:PORT, auto or local.")
@@ -128,11 +78,12 @@ def _knock(address: str, seconds: float) -> Settings:
         raise LaunchError(
             f"No Ray cluster answers at {address}: {error}. Check it with `ray status`, or use --ray local."
         ) from None
-    return _NO_DOWNLOADS | (_ON_LOOPBACK if network.is_loopback(name.strip("[]")) else {})
+    return NO_DOWNLOADS | (ON_LOOPBACK if network.is_loopback(name.strip("[]")) else {})
 
 
 @contextmanager
-def connected(job: Job, say: Callable[[str], None]) -> Iterator["Cluster"]:
+def connected(job: Job, say: Callable[[str], None]) -> Iterator[Settings]:
+    """Imports Ray and joins the cluster. Yields what the agents must change in their environment."""
     assert job.ray is not None
     if importlib.util.find_spec("ray") is None:
         raise LaunchError("--ray needs Ray. Install Meshwright with its extra: pip install '.[ray]'")
@@ -154,8 +105,6 @@ def connected(job: Job, say: Callable[[str], None]) -> Iterator["Cluster"]:
 
         import ray
 
-        from meshwright.launch.cluster.placement import Cluster
-
         if ray.is_initialized():
             raise LaunchError("This process is already connected to Ray. Call ray.shutdown() first.")
         address = started() if started else job.ray
@@ -165,4 +114,4 @@ def connected(job: Job, say: Callable[[str], None]) -> Iterator["Cluster"]:
         except Exception as error:  # Ray raises many kinds here, a bare Exception among them
             raise LaunchError(f"Cannot use Ray at {job.ray}: {error}") from None
         # A private cluster's workers descend from this process, and must get the user's HOME and masks back.
-        yield Cluster(job, say, undo if private else {})
+        yield undo if private else {}

@@ -1,6 +1,6 @@
 """Run as a child process: a private Ray cluster, which prints its address and lives until it is stopped.
 
-It runs under a keeper, like a worker. Started by the launcher itself, Ray's servers would share the signals
+It runs under a reaper, like a worker. Started by the launcher itself, Ray's servers would share the signals
 sent to its process group, and some of them would outlive it.
 """
 

@@ -13,17 +13,17 @@ from meshwright.devices import Vendor, vendor
 from meshwright.devices.registry import all_vendors
 from meshwright.errors import DeviceError
 from meshwright.launch import network
-from meshwright.launch.cluster import ranks, shipping
+from meshwright.launch.cluster import ranks, working_dir
 from meshwright.launch.cluster.agent import Agent
-from meshwright.launch.cluster.connection import Settings
 from meshwright.launch.cluster.ranks import Slot
-from meshwright.launch.cluster.remote import RemoteTeam, answers
+from meshwright.launch.cluster.remote_group import RemoteGroup, answers
 from meshwright.launch.cluster.reservation import Request, live_nodes, request_for, reserved
-from meshwright.launch.crew import TEARDOWN_SECONDS
-from meshwright.launch.environment import Seat, defaults, staff
+from meshwright.launch.cluster.settings import Settings
+from meshwright.launch.environment import RankPlacement, defaults, make_workers
 from meshwright.launch.job import Job
-from meshwright.launch.team import Meeting, Team
-from meshwright.launch.views import View
+from meshwright.launch.local_group import TEARDOWN_SECONDS
+from meshwright.launch.visible_devices import DeviceView
+from meshwright.launch.worker_group import Rendezvous, WorkerGroup
 
 # Ray repeats a call to an actor that is unavailable but not known to be dead, after pauses that grow from
 # 0.1 s to 5 s. This many take about a minute, by when it has declared a silent node dead.
@@ -35,12 +35,12 @@ class Cluster:
         self._job, self._say = job, say
         self._settings = settings
         self._request = request_for(job)  # once, so that a restart keeps the world size
-        self._shipment = shipping.pack(job.command, say)
+        self._shipment = working_dir.pack(job.command, say)
         self._run_id = job.rdzv_id or os.urandom(8).hex()
         self._agents: list[Any] = []
 
     @contextmanager
-    def team(self, restart: int, log_dir: Path) -> Iterator[tuple[Team, Meeting]]:
+    def worker_group(self, restart: int, log_dir: Path) -> Iterator[tuple[WorkerGroup, Rendezvous]]:
         job, request = self._job, self._request
         with ExitStack() as held:
             group = held.enter_context(reserved(request, job.ray_wait_seconds))
@@ -50,11 +50,11 @@ class Cluster:
             nodes = ranks.by_node(slots, ray.get_runtime_context().get_node_id())
             slots = [slot for node in nodes for slot in node]
 
-            address = ranks.meeting_address(nodes)
+            address = ranks.rendezvous_address(nodes)
             if job.master_addr:
                 address = network.published_address(job.master_addr, len(nodes), self._say)
             [port] = self._ask(slots[:1], "reserve_port", address, job.master_port)
-            meeting = Meeting(
+            rendezvous = Rendezvous(
                 address=address,
                 port=port,
                 world_size=len(slots),
@@ -62,10 +62,12 @@ class Cluster:
                 run_id=self._run_id,
                 restart=restart,
             )
-            workers = staff(job, self._seats(nodes, address), meeting, log_dir)
-            team = RemoteTeam(workers, [self._agents[slot.bundle] for slot in slots], slots, self._shipment)
-            held.callback(team.close)
-            yield team, meeting
+            workers = make_workers(job, self._placements(nodes, address), rendezvous, log_dir)
+            worker_group = RemoteGroup(
+                workers, [self._agents[slot.bundle] for slot in slots], slots, self._shipment
+            )
+            held.callback(worker_group.close)
+            yield worker_group, rendezvous
 
     def _hire(self, group: Any, bundle: int, request: Request) -> Any:
         resources = dict(request.bundle)
@@ -112,28 +114,28 @@ class Cluster:
         )
         return vendor("cpu"), makers[0]
 
-    def _seats(self, nodes: list[list[Slot]], address: str) -> list[Seat]:
+    def _placements(self, nodes: list[list[Slot]], address: str) -> list[RankPlacement]:
         job = self._job
         hardware = self._ask([node[0] for node in nodes], "hardware")
         used, handed_out = self._vendors(nodes, hardware)
-        seats: list[Seat] = []
+        placements: list[RankPlacement] = []
         for node_rank, (node, kinds) in enumerate(zip(nodes, hardware)):
             own_address = address if network.is_loopback(address) else node[0].ip
             env = self._node_settings(node, address if job.master_addr else own_address)
-            views = [View(index) for index in range(len(node))]
+            views = [DeviceView(index) for index in range(len(node))]
             if handed_out and handed_out.masks and not (used.kind == "cpu" and handed_out.kind in kinds):
                 views = self._views(node, handed_out)
             if used.kind == "cpu":  # an unmodified script takes an accelerator whenever it sees one
                 [hiding] = self._ask(node[:1], "hiding", kinds)
-                views = [View(0, view.mask | hiding, job.virtual_local_rank) for view in views]
+                views = [DeviceView(0, view.mask | hiding, job.virtual_local_rank) for view in views]
             endpoints = [""] * len(node)
             if job.framework == "paddle":
                 ports = self._ask(node, "reserve_port", own_address)
                 endpoints = [network.host_and_port(own_address, port) for port in ports]
             for local_rank, slot in enumerate(node):
-                seats.append(
-                    Seat(
-                        rank=len(seats),
+                placements.append(
+                    RankPlacement(
+                        rank=len(placements),
                         local_rank=local_rank,
                         local_size=len(node),
                         node_rank=node_rank,
@@ -145,9 +147,9 @@ class Cluster:
                         endpoint=endpoints[local_rank],
                     )
                 )
-        return seats
+        return placements
 
-    def _views(self, node: list[Slot], maker: Vendor) -> list[View]:
+    def _views(self, node: list[Slot], maker: Vendor) -> list[DeviceView]:
         resource = self._request.resource
         declared = int(live_nodes().get(node[0].node_id, {}).get("Resources", {}).get(resource, 0))
         ids = [slot.device_id for slot in node]
@@ -156,7 +158,7 @@ class Cluster:
                 f"Ray does not say which {resource} a worker has, so {maker.kind} devices cannot be dealt "
                 "out. Use --ray-resource with a name that Ray knows as an accelerator."
             )
-        views: list[View] = self._ask(node[:1], "views_of", maker.kind, resource, declared, ids)[0]
+        views: list[DeviceView] = self._ask(node[:1], "views_of", maker.kind, resource, declared, ids)[0]
         return views
 
     def _node_settings(self, node: list[Slot], toward: str) -> dict[str, str]:

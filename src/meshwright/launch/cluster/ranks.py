@@ -96,7 +96,7 @@ def local_index(device_id: str | int, variable: str, mask: str | None) -> int:
     return entries.index(label)
 
 
-def meeting_address(nodes: Sequence[Sequence[Slot]]) -> str:
+def rendezvous_address(nodes: Sequence[Sequence[Slot]]) -> str:
     """Rank 0's IP, never its name, which perhaps only it can resolve."""
     if len(nodes) == 1:
         return network.LOOPBACK

@@ -27,7 +27,7 @@ def report_pipe() -> int | None:
         return None
 
 
-def report(**news: object) -> bool:
+def report(**fields: object) -> bool:
     """Send one line of JSON to the launcher. The result is whether there was one to hear it."""
     import json
 
@@ -36,7 +36,7 @@ def report(**news: object) -> bool:
         return False
     try:
         with open(pipe, "wb", closefd=False) as stream:
-            stream.write(b"\n" + json.dumps(news).encode() + b"\n")
+            stream.write(b"\n" + json.dumps(fields).encode() + b"\n")
     except OSError:
         return False
     return True

@@ -45,7 +45,7 @@ def has_rule(op: Op) -> bool:
 
 
 def _function(op: Op) -> RuleFunction | None:
-    if op.pinned and (not op.aliased or op.is_random):
+    if op.has_side_effects and (not op.aliased or op.is_random):
         return None
     if op.mark:
         return functools.partial(elementwise.elementwise, bytes_from=())

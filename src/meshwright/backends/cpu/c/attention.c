@@ -1,6 +1,6 @@
 /* Attention of a few queries, each on its own. */
 
-#include "tape.h"
+#include "interpreter.h"
 
 static int attend(const Instruction *it, int64_t index) {
     const Tensor *query = it->in[0], *keys = it->in[1], *values = it->in[2], *mask = it->in[3];

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from meshwright.backends.cuda.fused import rows
 from meshwright.backends.cuda.fused.rows import rounded, starts
-from meshwright.lowering.gradients import first_order_only
+from meshwright.lowering.autograd_collectives import first_order_only
 
 _WIDEST_BLOCK = 1024
 WIDEST = 65535 * _WIDEST_BLOCK

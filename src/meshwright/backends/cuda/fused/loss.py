@@ -9,7 +9,7 @@ from torch import Tensor
 
 from meshwright.backends.cuda.fused import rows
 from meshwright.backends.fusion.losses import MEAN, NONE
-from meshwright.lowering.gradients import first_order_only
+from meshwright.lowering.autograd_collectives import first_order_only
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -11,7 +11,7 @@ from torch import Tensor
 from meshwright.backends.cuda.fused import rows
 from meshwright.backends.cuda.fused.rows import rounded, starts
 from meshwright.backends.fusion.norms import NormForm
-from meshwright.lowering.gradients import first_order_only
+from meshwright.lowering.autograd_collectives import first_order_only
 
 WIDEST = 16384
 """A row has to fit in one program's registers."""

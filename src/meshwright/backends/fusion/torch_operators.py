@@ -1,0 +1,200 @@
+"""Replaces chains of small operators by the one that torch has for them, to save calls and memory.
+
+A chain is recognised from its last operator, whoever else uses its other results. So ranks that compute the
+same value compute it in the same way, and get the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from meshwright.capture.cleanup import without_unused
+from meshwright.lowering.rank_graph import RankGraph
+from meshwright.sharding.op import Items, Op, Value
+
+_WIDE = ("float32", "float64")
+"""A fused operator rounds once where the chain rounds at each step, which narrow floats would show."""
+_COMMUTES = ("aten.add.Tensor", "aten.mul.Tensor")
+
+# A pattern is an operator's name with a pattern for each argument, a name to bind, or a number.
+_RMS_NORM = (
+    "mul.Tensor",
+    "x",
+    ("rsqrt.default", ("add.Tensor", ("mean.dim", ("pow.Tensor_Scalar", "x", 2), "dims", True), "eps")),
+)
+_CUBIC = ("add.Tensor", "x", ("mul.Tensor", ("pow.Tensor_Scalar", "x", 3), 0.044715))
+_TANH = ("tanh.default", ("mul.Tensor", _CUBIC, math.sqrt(2 / math.pi)))
+_GELU = ("mul.Tensor", ("mul.Tensor", "x", 0.5), ("add.Tensor", _TANH, 1))
+_ROTATION = ("add.Tensor", ("mul.Tensor", "x", "cos"), ("mul.Tensor", "turned", "sin"))
+
+
+def fused(graph: RankGraph, reads_numbers: bool = False) -> RankGraph:
+    """A graph that writes in place stays as it is, since fusing reads some values later.
+
+    With `reads_numbers`, a tensor's value may pass through Python: that needs the CPU, and no gradients.
+    """
+    if any(op.writes for op in graph.ops):
+        return graph
+    fuser = _Fuser({output.name for output in graph.outputs if isinstance(output, Value)}, reads_numbers)
+    for op in graph.ops:
+        fuser.add(op)
+    return RankGraph(graph.inputs, without_unused(fuser.ops, graph.outputs), graph.outputs)
+
+
+class _Fuser:
+    def __init__(self, outputs: set[str], reads_numbers: bool) -> None:
+        self.ops: list[Op] = []
+        self._outputs, self._reads_numbers = outputs, reads_numbers
+        self._makers: dict[str, Op] = {}
+        self._same: dict[str, Value] = {}
+        self._signed: dict[Value, Value] = {}
+
+    def add(self, op: Op) -> None:
+        op = op.map_inputs(lambda value: self._same.get(value.name, value))
+        if isinstance(body := op.get("body"), RankGraph) and op.target != "local.delegated":
+            op = op.replace(args={**op.args, "body": fused(body)})
+        elif op.target.startswith("aten.") and not (op.has_side_effects or op.mark) and len(op.results) == 1:
+            rewrites: list[Callable[[Op], Op | None]] = [
+                self._view,
+                self._rms_norm,
+                self._gelu,
+                self._rotation,
+            ]
+            op = next(filter(None, (rewrite(op) for rewrite in rewrites)), op)
+            is_same = op.kind == "aten.reshape" and not op.needs and op.inputs[0].shape == op.results[0].shape
+            if is_same and op.results[0].name not in self._outputs:
+                self._same[op.results[0].name] = op.inputs[0]
+                return
+        self.ops.append(op)
+        self._makers.update((value.name, op) for value in op.results)
+
+    def _view(self, op: Op) -> Op | None:
+        """Moving dims of size 1 is a reshape, and reshapes in a row are one."""
+        if op.kind not in ("aten.permute", "aten.reshape") or op.needs:
+            return None
+        source = op.inputs[0]
+        order = [dim % source.ndim for dim in op.get("dims", ()) if source.shape[dim] != 1]
+        if order != sorted(order):
+            return None
+        maker = self._makers.get(source.name)
+        if maker and maker.kind == "aten.reshape" and not (maker.needs or maker.has_side_effects):
+            source = maker.inputs[0]
+        return op.replace(
+            target="aten.reshape.default", args={"self": source, "shape": Items(op.results[0].shape)}
+        )
+
+    def _rms_norm(self, op: Op) -> Op | None:
+        found = self._match(op, _RMS_NORM)
+        if (
+            not found
+            or not isinstance(found["eps"], float)
+            or found["dims"] not in (Items((-1,)), Items((found["x"].ndim - 1,)))
+        ):
+            return None
+        if (
+            self._reads_numbers
+            and set(found["x"].shape[:-1]) <= {1}
+            and found["x"].shape[-1]
+            and found["eps"] > 0
+        ):
+            return op.replace(target="local.row_norm", args={"row": found["x"], "eps": found["eps"]})
+        args = {"input": found["x"], "normalized_shape": Items(found["x"].shape[-1:]), "eps": found["eps"]}
+        return op.replace(target="aten.rms_norm.default", args=args)
+
+    def _gelu(self, op: Op) -> Op | None:
+        found = self._match(op, _GELU)
+        return (
+            op.replace(target="aten.gelu.default", args={"self": found["x"], "approximate": "tanh"})
+            if found
+            else None
+        )
+
+    def _rotation(self, op: Op) -> Op | None:
+        """Rotary embeddings: a roll swaps the halves, and the sign goes to the sines, which layers share."""
+        found = self._match(op, _ROTATION, self._is_rotation)
+        if not found:
+            return None
+        x, sin = found["x"], found["sin"]
+        half = x.shape[-1] // 2
+
+        def emit(target: str, like: Value, suffix: str, /, needs: Any = op.needs, **args: Any) -> Value:
+            result = Value(f"{op.results[0].name}:{suffix}", like.shape, like.dtype)
+            self.ops.append(op.replace(target=f"aten.{target}", args=args, outputs=(result,), needs=needs))
+            return result
+
+        if sin not in self._signed:
+            part = Value("", (*sin.shape[:-1], half), sin.dtype)
+            first, second = (
+                emit("narrow.default", part, f"half{n}", (), self=sin, dim=-1, start=n, length=half)
+                for n in (0, half)
+            )
+            negated = emit("neg.default", part, "negated", (), self=first)
+            self._signed[sin] = emit(
+                "cat.default", sin, "signed", (), tensors=Items((negated, second)), dim=-1
+            )
+        straight = emit("mul.Tensor", op.results[0], "straight", self=x, other=found["cos"])
+        rolled = emit("roll.default", x, "rolled", self=x, shifts=Items((half,)), dims=Items((-1,)))
+        args = {"self": straight, "tensor1": rolled, "tensor2": self._signed[sin]}
+        return op.replace(target="aten.addcmul.default", args=args)
+
+    def _is_rotation(self, found: dict[str, Any]) -> bool:
+        """Whether `turned` is `cat((-second, first), -1)` of the equal halves of `x`."""
+        if not all(isinstance(each, Value) for each in found.values()):
+            return False
+        x, cat = found["x"], self._makers.get(found["turned"].name)
+        if (
+            not cat
+            or cat.kind != "aten.cat"
+            or len(cat.inputs) != 2
+            or cat.get("dim", 0) not in (-1, x.ndim - 1)
+        ):
+            return False
+        negation, split = (self._makers.get(each.name) for each in cat.inputs)
+        return bool(
+            negation
+            and negation.kind == "aten.neg"
+            and split
+            and split.kind == "aten.split_with_sizes"
+            and (split.inputs, split.results) == ((x,), (cat.inputs[1], negation.inputs[0]))
+            and split.get("dim", 0) in (-1, x.ndim - 1)
+            and isinstance(x.shape[-1], int)
+            and split.results[0].shape == split.results[1].shape
+            and found["sin"].shape[-1:] == x.shape[-1:]
+        )
+
+    def _match(
+        self, op: Op, pattern: Any, accepts: Callable[[dict[str, Any]], bool] = bool
+    ) -> dict[str, Any] | None:
+        """The names of the pattern, if the chain has one wide dtype and its result has the shape of `x`."""
+        result = op.results[0]
+        if result.dtype not in _WIDE or op.target != f"aten.{pattern[0]}":
+            return None
+
+        def ways(arg: Any, wanted: Any, bound: dict[str, Any]) -> list[dict[str, Any]]:
+            if isinstance(arg, Value) and arg.dtype != result.dtype:
+                return []
+            if isinstance(wanted, str):
+                return [bound | {wanted: arg}] if bound.get(wanted, arg) == arg else []
+            if not isinstance(wanted, tuple):
+                return [bound] if arg == wanted else []
+            maker = op if arg is result else self._makers.get(arg.name) if isinstance(arg, Value) else None
+            if not maker or (maker.target, len(maker.args) + 1, maker.needs) != (
+                f"aten.{wanted[0]}",
+                len(wanted),
+                op.needs,
+            ):
+                return []
+            found, args = [], list(maker.args.values())
+            for order in (args, args[::-1]) if maker.target in _COMMUTES else (args,):
+                partial = [bound]
+                for each, inner in zip(order, wanted[1:]):
+                    partial = [more for known in partial for more in ways(each, inner, known)]
+                found += partial
+            return found
+
+        fitting = (
+            each for each in ways(result, pattern, {}) if getattr(each["x"], "shape", None) == result.shape
+        )
+        return next(filter(accepts, fitting), None)

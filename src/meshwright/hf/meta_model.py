@@ -1,0 +1,91 @@
+"""A model with real buffers and parameters that have no values."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM, initialization
+from transformers.core_model_loading import build_glob_alternation
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from meshwright.errors import DeviceError, LoadError
+from meshwright.hf import load_errors
+from meshwright.hf.repository import Repository
+from meshwright.weights.sources import Source
+
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+_DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "half": torch.float16}
+_building = threading.Lock()
+
+
+def choose_dtype(asked: Any, config: Any, tensors: Mapping[str, Source], has_bfloat16: bool) -> torch.dtype:
+    """As asked, or else the checkpoint's where every device supports it, and float32 where not."""
+    if asked in (None, "auto"):
+        stored = (tensor.dtype for tensor in tensors.values() if tensor.dtype.is_floating_point)
+        dtype = config.dtype if config.dtype in _DTYPES.values() else next(stored, torch.float32)
+        return torch.float32 if dtype == torch.bfloat16 and not has_bfloat16 else dtype
+    dtype = _DTYPES.get(asked, asked)
+    if dtype not in _DTYPES.values():
+        raise LoadError(f"{asked!r} is not a dtype to compute in. Use float32, bfloat16, float16 or float64.")
+    if dtype == torch.bfloat16 and not has_bfloat16:
+        raise DeviceError("Not every device of this job supports bfloat16. Use float16 or float32.")
+    return dtype  # type: ignore[no-any-return]
+
+
+def build(repository: Repository, config: Any, dtype: torch.dtype, model_class: Any, **settings: Any) -> Any:
+    """Building on `meta` would lose the buffers, such as rotary frequencies, that no checkpoint holds."""
+    if model_class is None:
+        is_remote = AutoModelForCausalLM.__name__ in (getattr(config, "auto_map", None) or {})
+        if not is_remote and (
+            config.is_encoder_decoder or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        ):
+            raise LoadError(
+                f"{repository.name} is a {config.model_type} model, not a causal language model. To call it "
+                "without generating, name its class: from_pretrained(..., model_class=...)."
+            )
+        model_class = AutoModelForCausalLM
+    if hasattr(model_class, "from_config"):
+        settings["trust_remote_code"] = repository.trust_remote_code
+    make = getattr(model_class, "from_config", None) or model_class._from_config
+    with _building, initialization.no_init_weights():
+        hook = register_module_parameter_registration_hook(_without_values)  # type: ignore[arg-type]
+        try:
+            model = make(config, dtype=dtype, **settings)
+        except Exception as error:
+            raise LoadError(load_errors.not_built(repository.name, error, config, settings)) from error
+        finally:
+            hook.remove()
+    model.tie_weights()
+    _widen_sensitive_weights(model, dtype)
+    if model.can_generate():
+        model.generation_config = repository.generation_config()
+        model.generation_config.cache_implementation = None  # a choice of speed, which changes no token
+    return model.eval()
+
+
+def saved_class(config: Any) -> Any:
+    """The class that a checkpoint was saved from, if it has a head other than a causal language model's."""
+    name = str(next(iter(config.architectures or ()), ""))
+    is_other = "For" in name and name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    is_causal = name.endswith("ForConditionalGeneration") and not config.is_encoder_decoder
+    return getattr(transformers, name, None) if is_other and not is_causal else None
+
+
+def _without_values(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
+    return (
+        parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    )
+
+
+def _widen_sensitive_weights(model: Any, dtype: torch.dtype) -> None:
+    """Models name the weights that must stay float32 when the rest is narrower."""
+    if patterns := list(model._get_dtype_plan(dtype)):
+        matcher = build_glob_alternation(patterns)[0]
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if matcher.search(name) and tensor.is_floating_point():
+                tensor.data = tensor.data.float()

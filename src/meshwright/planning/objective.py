@@ -1,0 +1,135 @@
+"""What the search minimises: time, or with `search=False` the distance from the user's pins."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from meshwright.capture.graph import Graph
+from meshwright.planning.cost import Costs, transposed
+from meshwright.planning.placed_graph import Choice
+from meshwright.planning.search_space import Flow, Node, SearchSpace
+from meshwright.sharding.layout import PARTIAL, Split, is_whole, owners, replicated, splits
+from meshwright.sharding.redistribute import Step
+from meshwright.sharding.rule import Strategy
+from meshwright.sharding.sizes import Symbol, symbols
+
+_PADDING = 16
+"""Padding counts for more than the time to read it, so that cuts between blocks win over more even ones."""
+
+
+class Objective(Protocol):
+    def of_choice(self, node: Node, choice: Choice) -> float: ...
+
+    def of_step(self, flow: Flow, step: Step) -> float: ...
+
+
+class Strategies:
+    """What each mesh axis's strategy allows."""
+
+    def __init__(self, graph: Graph, names: Sequence[str]) -> None:
+        self._names, self._train = names, graph.train
+        self._batch = {
+            value.shape[0] for value in graph.inputs if value.shape and isinstance(value.shape[0], Symbol)
+        }
+
+    def allows(self, node: Node, axis: int, strategy: Strategy) -> bool:
+        # The batch and the sequence are the dims whose size depends on the call.
+        cuts = [placement.cut for placement in strategy if isinstance(placement, Split)]
+        match self._names[axis]:
+            case "tensor":
+                # Between products, training splits the sequence (Korthikanti et al., 2022).
+                is_between = self._train and node.rule is not None and node.rule.multiply_adds == 0
+                varying = [set(symbols(cut.units)) for cut in cuts]
+                return not any(each & self._batch if is_between else each for each in varying)
+            case "pipeline":  # stages are dealt out after the search
+                return is_whole(strategy)
+            case "fsdp" if node.is_parameter:
+                return True
+            case "data" | "fsdp":
+                return all(self._batch.intersection(symbols(cut.units)) for cut in cuts)
+        return True
+
+
+class Microseconds:
+    """A step's time. What a strategy asks for is enforced by a penalty, so that it yields where it must."""
+
+    def __init__(self, space: SearchSpace, costs: Costs, strategies: Sequence[str], graph: Graph) -> None:
+        self._costs, self._train, self._learning = costs, graph.train, graph.needs_gradient
+        self._lengths = {
+            size for value in graph.inputs for size in value.shape[1:] if isinstance(size, Symbol)
+        }
+        axes = {axis: name for axis, name in enumerate(strategies) if costs.mesh.shape[axis] > 1}
+        self._tensor, self._stored, self._batch = (
+            {axis for axis, name in axes.items() if name in names}
+            for names in (["tensor"], ["tensor", "fsdp"], ["data", "fsdp"])
+        )
+        # More than following a strategy can cost in collectives, for any one weight or operator.
+        whole = replicated(costs.mesh)
+        values = [flow.value for flow in space.flows if self._batch or not flow.is_weight]
+        # Where launches are slow, the operators around a reduce-scatter cost more than the sum itself.
+        steps = [Step(kind, axis, whole, whole) for kind in ("all-reduce", "reduce-scatter") for axis in axes]
+        sums = (costs.step_seconds(value, step) for value in values for step in steps)
+        self._penalty = 16 * max(sums, default=0)
+
+    def of_choice(self, node: Node, choice: Choice) -> float:
+        split_axes = {axis for layout in choice for axis, _ in splits(layout)}
+        seconds = 0.0
+        if node.rule:
+            seconds = self._costs.compute_seconds(node.rule, choice, self._learning)
+            seconds += self._penalty * len(self._batch - split_axes) * (node.rule.multiply_adds != 0)
+        elif node.is_buffer:  # users read buffers, so sparing each rank the taking of its part is not enough
+            seconds = 2 * self._costs.operator_seconds * len(split_axes)
+        elif node.is_parameter:
+            seconds = self._costs.update_seconds(node.tensors[0], choice[0]) * node.learns
+            seconds += (
+                _PADDING * self._costs.padding_seconds(node.tensors[0], choice[0]) if node.is_blocked else 0
+            )
+            is_matrix = sum(size != 1 for size in node.tensors[0].shape) > 1
+            seconds += self._penalty * len(self._stored - split_axes) * is_matrix
+        return seconds * 1e6
+
+    def of_step(self, flow: Flow, step: Step) -> float:
+        seconds = self._costs.step_seconds(flow.value, step)
+        if flow.learns and (backward := transposed(step)):
+            seconds += self._costs.step_seconds(flow.value, backward)
+        if self._train and flow.is_weight and step.kind == "all-gather":
+            seconds *= 2  # again for the backward pass
+        # Scattering the sum over the sequence moves as much, and spares each rank the others' activations.
+        is_sum = self._train and step.kind == "all-reduce" and step.axis in self._tensor
+        if is_sum and any(self._lengths.intersection(symbols(size)) for size in flow.value.shape):
+            seconds = 4 * max(
+                seconds, self._costs.step_seconds(flow.value, step._replace(kind="reduce-scatter"))
+            )
+        # Storing a weight in parts only to gather it on every call is not splitting the work.
+        if flow.is_weight and step.axis in self._tensor and isinstance(step.before[step.axis], Split):
+            seconds += 2 * self._penalty
+        return seconds * 1e6
+
+
+class Propagation:
+    """Pins spread as far as they can without moving data, and nothing else is split.
+
+    In falling order of weight: collectives, cutting up what was computed whole, and splitting at all.
+    """
+
+    def __init__(self, space: SearchSpace, costs: Costs) -> None:
+        self._costs = costs
+        self._largest = max((costs.whole_bytes(flow.value) for flow in space.flows), default=1) or 1
+
+    def of_choice(self, node: Node, choice: Choice) -> float:
+        cuts = [split.cut for layout in choice for _, split in splits(layout)]
+        partial = sum(layout.count(PARTIAL) + len(owners(layout)) for layout in choice)
+        return 1e-3 * (
+            partial + sum(1 + (not cut.is_contiguous) + 1 / self._costs.size(cut.units) for cut in cuts)
+        )
+
+    def of_step(self, flow: Flow, step: Step) -> float:
+        if step.communicates:
+            parts = self._costs.mesh.shape[step.axis]
+            sent = self._costs.largest_bytes(flow.value, step.before) * (
+                parts if step.kind == "all-gather" else 1
+            )
+            return 1e3 * (1 + 10 * sent / self._largest)
+        maker = flow.source[0]
+        return 0.0 if maker.rule is None and not maker.is_parameter else 1.0

@@ -1,0 +1,58 @@
+"""Every change of layout in one step of a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from meshwright.capture.graph import Graph
+from meshwright.planning.cost import gradient_sums, transposed
+from meshwright.planning.placed_graph import PlacedGraph, entering_axes, gathered_outputs
+from meshwright.planning.saved_tensors import saved_by
+from meshwright.sharding.layout import Layout, replicated
+from meshwright.sharding.mesh import Mesh
+from meshwright.sharding.op import Op, Value
+from meshwright.sharding.redistribute import Holdings, Step
+
+
+class Reshard(NamedTuple):
+    value: Value
+    step: Step
+    position: int
+    """Of the operator that needs it; for an output, the number of operators."""
+    is_backward: bool = False
+    is_repeat: bool = False
+    """It gathers a weight a second time."""
+
+
+def moves(placed: PlacedGraph, mesh: Mesh) -> Iterator[Reshard]:
+    graph, holdings, summed = placed.graph, Holdings(placed.graph.written), set()
+    arrivals: dict[tuple[str, Layout], tuple[Step, ...]] = {}
+    uses = [
+        (index, value, choice[slot], entering_axes(choice, slot) if graph.train else ())
+        for index, (op, choice) in enumerate(placed.steps())
+        for slot, value in enumerate(op.inputs)
+    ]
+    uses += [(len(graph.ops), value, replicated(mesh), ()) for value in gathered_outputs(graph)]
+    for index, value, layout, axes in uses:
+        learns = value.name in graph.needs_gradient
+        steps = holdings.obtain(value.name, placed.layouts, layout)
+        for step in steps:
+            yield Reshard(value, step, index)
+            arrivals[value.name, step.after] = (*arrivals.get((value.name, step.before), ()), step)
+            if learns and (backward := transposed(step)):
+                yield Reshard(value, backward, index, True)
+        arrival = arrivals.get((value.name, layout), ())
+        if index < len(graph.ops) and graph.train and is_gathered_again(graph, graph.ops[index], value):
+            yield from (
+                Reshard(value, step, index, True, True) for step in arrival if step.kind == "all-gather"
+            )
+        for step in gradient_sums(arrival, layout, axes) if learns else ():
+            if (value.name, step) not in summed:
+                summed.add((value.name, step))
+                yield Reshard(value, step, index, True)
+
+
+def is_gathered_again(graph: Graph, op: Op, value: Value) -> bool:
+    """Whether a gathered copy of `value` would be kept for the backward pass, were it not dropped."""
+    return value.name in graph.weightlike and value in saved_by(op, graph.needs_gradient)

@@ -1,0 +1,73 @@
+"""Notices the changes to a split module, and to all that it reads, which its programs would miss."""
+
+from __future__ import annotations
+
+import zlib
+
+import torch
+
+from meshwright.capture.own_forward import own_forward
+from meshwright.capture.read_tracer import Reads
+from meshwright.capture.snapshot import Snapshot
+from meshwright.capture.trace import global_hooks
+from meshwright.weights.names import named_weights
+
+
+class ModuleGuard:
+    def __init__(self, root: torch.nn.Module, path: str, reads: Reads, unread: tuple[str, ...]) -> None:
+        """Of the submodule at `path`. `unread` are attributes of the root that `forward` does not read."""
+        self._root, self._module, self._reads, self._unread = root, root.get_submodule(path), reads, unread
+        self._name = ".".join(filter(None, ("self", path)))
+        self.change = ""
+        """The path of what `is_changed` has found."""
+        self.renew()
+
+    def renew(self) -> None:
+        weights = {id(each): each for each in named_weights(self._root).values()}
+        unwatched = (*weights.values(), *(getattr(self._root, name, None) for name in self._unread))
+        roots = {self._name: self._module, "forward": own_forward(self._module)} | global_hooks()
+        self._snapshot = Snapshot(roots, unwatched)
+        self._parts = list(self._module.modules())
+        self.add_reads()
+
+    def is_of(self, module: torch.nn.Module) -> bool:
+        return module is self._module
+
+    def add_reads(self) -> None:
+        """After a capture. Other modules that it has read count as changed when their mode is."""
+        self._reads.add_to(self._snapshot)
+        self._tables = {id(vars(part)) for part in self._parts}
+        self._weights = list(named_weights(self._module).values())
+        own = set(map(id, self._weights))
+        reached = (
+            table.values() for part in self._snapshot.modules for table in (part._parameters, part._buffers)
+        )
+        self._others = [
+            each for values in reached for each in values if each is not None and id(each) not in own
+        ]
+        self._facts = self._read_facts()
+        self._read_mode()
+
+    def is_changed(self) -> bool:
+        """A change of mode does not count: it is part of a call's kind, so both modes' programs stay."""
+        self._read_mode()
+        if self._facts != self._read_facts():
+            self.change = "a weight's dtype"
+            return True
+        if self._snapshot.is_current():
+            return False
+        for change in self._snapshot.changes():
+            if change.key != "training" or change.holder not in self._tables:
+                self.change = change.path
+                return True
+        self.renew()
+        return False
+
+    def _read_facts(self) -> list[object]:
+        with torch._C.DisableTorchFunctionSubclass():
+            return [each.dtype for each in self._weights] + [(e.dtype, e.requires_grad) for e in self._others]
+
+    def _read_mode(self) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            flags = [bool(part.training) for part in self._parts] + [e.requires_grad for e in self._weights]
+        self.mode = zlib.crc32(bytes(flags))

@@ -1,0 +1,1 @@
+"""The calls of a training loop: the step, gradient clipping, pipelines and checkpoints."""

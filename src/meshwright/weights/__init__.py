@@ -1,0 +1,1 @@
+"""A model's weights: reading slices of files, filling a model on `meta`, shards, and export."""
