@@ -107,7 +107,7 @@ def require_memory(needed):
 
 def write_model(folder, shape):
     """Draws the weights on the device, a layer at a time. Returns the bytes that a token has to read."""
-    sizes = dict(zip(SIZES, SHAPES[shape]), vocab_size=VOCABULARY, max_position_embeddings=8192)
+    sizes = dict(zip(SIZES, SHAPES[shape], strict=True), vocab_size=VOCABULARY, max_position_embeddings=8192)
     config = LlamaConfig(**sizes, tie_word_embeddings=shape == "1B", eos_token_id=None, pad_token_id=0)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

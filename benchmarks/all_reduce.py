@@ -36,7 +36,7 @@ def main():
             [seconds_per_call(f, zeros, calls) for f in (group.all_reduce, dist.all_reduce)]
             for _ in range(ROUNDS)
         ]
-        ours, gloo = (statistics.median(times) * 1e6 for times in zip(*rounds))
+        ours, gloo = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
         if mw.rank() == 0:
             print(
                 f"{size >> 10:5} KiB: shared memory {ours:6.1f} µs, gloo {gloo:6.1f} µs, {gloo / ours:.1f}x"

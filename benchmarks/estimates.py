@@ -87,7 +87,7 @@ def compare(title, model, inputs, candidates, trains):
     }
     runs = {name: Run(model, inputs, plan, trains) for name, plan in plans.items()}
     rounds = [[run.seconds() for run in runs.values()] for _ in range(ROUNDS + 1)]
-    for (name, plan), times in zip(plans.items(), zip(*rounds[1:])):
+    for (name, plan), times in zip(plans.items(), zip(*rounds[1:], strict=True), strict=True):
         peak = runs[name].peak_bytes()
         if mw.rank() == 0:
             print(

@@ -54,7 +54,7 @@ def main() -> int:
         for name, (source, target) in CASES.items():
             script.write_text(source)
             samples = [[seconds(launcher, script) for launcher in LAUNCHERS] for _ in range(rounds + 1)]
-            ours, theirs = map(statistics.median, zip(*samples[1:]))
+            ours, theirs = map(statistics.median, zip(*samples[1:], strict=True))
             missed |= ours / theirs > target
             print(f"| {name} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.2f} | at most {target} |")
     return int(missed)

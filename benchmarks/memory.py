@@ -54,7 +54,9 @@ def long_runs(name):
             optimizer.step()
             optimizer.zero_grad()
             mark(step, 200)
-    for label, *pair in zip(("1,000 tokens", "tensor", "fsdp", "pipeline"), marks[::2], marks[1::2]):
+    for label, *pair in zip(
+        ("1,000 tokens", "tensor", "fsdp", "pipeline"), marks[::2], marks[1::2], strict=True
+    ):
         if mw.rank() == 0:
             print(f"  {label:12} {' to '.join(pair)} MiB")
 

@@ -94,7 +94,9 @@ def report(title, seconds, least=None):
         share = f"; {least / statistics.median(seconds[OURS]):.0%} of the machine's limit" if least else ""
         print(f"{title}{share}")
         for label, times in seconds.items():
-            ratio = statistics.median(theirs / ours for theirs, ours in zip(times, seconds[OURS]))
+            ratio = statistics.median(
+                theirs / ours for theirs, ours in zip(times, seconds[OURS], strict=True)
+            )
             median, low, high = (1000 * pick(times) for pick in (statistics.median, min, max))
             print(f"  {label:44} {median:8.1f} ms ({low:.1f} to {high:.1f})  {ratio:.2f}x", flush=True)
 

@@ -1,5 +1,6 @@
 """The accelerators' passes for experts and attention, run on CPU tensors and watched operator by operator."""
 
+import itertools
 import types
 
 import pytest
@@ -91,10 +92,10 @@ def test_cuda_keeps_torchs_product_where_it_does_not_wait_or_rows_are_many(
 def npu_grouped_matmul(x, weight, *, group_list, split_item, group_type, group_list_type):
     """As torch_npu documents it."""
     assert (split_item, group_list_type, group_list.dtype) == (3, 0, torch.int64)
-    edges = list(zip([0, *group_list.tolist()], group_list.tolist()))
+    edges = list(itertools.pairwise([0, *group_list.tolist()]))
     with torch.no_grad():
         if group_type == 0:
-            return [torch.cat([x[0][a:b] @ matrix for (a, b), matrix in zip(edges, weight[0])])]
+            return [torch.cat([x[0][a:b] @ matrix for (a, b), matrix in zip(edges, weight[0], strict=True)])]
         assert group_type == 2 and x[0].T.is_contiguous()
         return [torch.stack([x[0][:, a:b] @ weight[0][a:b] for a, b in edges])]
 

@@ -77,7 +77,9 @@ def test_a_container_has_only_the_devices_whose_files_it_has(machine):
 def test_the_mapping_skips_microcontrollers_and_keeps_gaps(machine):
     machine.ascend_slots([0, 1, 3, 4])
     devices = survey("ascend")[0].visible
-    assert [(device.label, device.physical_id) for device in devices] == list(zip("0123", "0134"))
+    assert [(device.label, device.physical_id) for device in devices] == list(
+        zip("0123", "0134", strict=True)
+    )
     assert {device.name for device in devices} == {"Ascend910B3"}
 
 

@@ -261,7 +261,7 @@ def test_any_exception_can_be_the_cause(tag):
 )
 def test_processes_that_share_a_tag_are_told_apart(victim, culprit, ranks):
     found = scan_text(f"{victim}{EXAMPLES['peer-gone']}\n{culprit}ValueError: bad data\n")
-    assert [(f.standing, f.rank) for f in found] == list(zip(("cause", "consequence"), ranks))
+    assert [(f.standing, f.rank) for f in found] == list(zip(("cause", "consequence"), ranks, strict=True))
 
 
 def test_a_message_goes_on_without_torchs_tag():

@@ -19,7 +19,7 @@ def npu(number, name="Ascend910B3"):
 
 
 def chosen(*devices, hosts="aa"):
-    return choose([Member.of(device, host) for device, host in zip(devices, hosts)])
+    return choose([Member.of(device, host) for device, host in zip(devices, hosts, strict=True)])
 
 
 @pytest.fixture(autouse=True)

@@ -60,7 +60,9 @@ def test_training_steps_match_one_device(saved, options):
             outcomes.append((loss, gradient, is_causal(engine.latest.graph)))
         return outcomes
 
-    for (extra, causal), outcome in zip(CALLS, on_ranks(2, folder, steps, train=True, **options)[1]):
+    for (extra, causal), outcome in zip(
+        CALLS, on_ranks(2, folder, steps, train=True, **options)[1], strict=True
+    ):
         plain.zero_grad()
         loss = plain(input_ids=IDS, labels=IDS, use_cache=False, **extra).loss
         loss.backward()

@@ -66,7 +66,7 @@ def test_a_static_cache_holds_this_ranks_heads(tmp_path):
         return result
 
     expected, _ = run(save_tiny(tmp_path, "llama", num_hidden_layers=1))
-    for (logits, heads), own in zip(on_ranks(2, tmp_path, work), (2, 1)):
+    for (logits, heads), own in zip(on_ranks(2, tmp_path, work), (2, 1), strict=True):
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
         assert heads == own
 

@@ -113,7 +113,7 @@ def install_library(root, operators=tuple(OPERATORS), package="impl", family="as
         module, inputs, attributes = OPERATORS[operator]
         entry = info[operator] = {"output0": {"name": "y", "dtype": FLOATS, "paramType": "required"}}
         names = [name.rstrip("?*") for name in inputs.split()]
-        for index, (name, spelled) in enumerate(zip(names, inputs.split())):
+        for index, (name, spelled) in enumerate(zip(names, inputs.split(), strict=True)):
             kind = {"?": "optional", "*": "dynamic"}.get(spelled[-1], "required")
             entry[f"input{index}"] = {"name": name, "dtype": FLOATS, "paramType": kind}
         entry |= {"attr": {"list": ",".join(attributes)}} if attributes else {}

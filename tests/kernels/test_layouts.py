@@ -70,7 +70,9 @@ def test_every_element_goes_to_its_place_and_the_rest_is_zero(format, names, sha
     expected, values = torch.zeros_like(packed).numpy(), tensor.numpy()
     for index in itertools.product(*map(range, shape)):
         c0 = 32 if dtype == torch.int8 else 16
-        expected[place(format, dict(zip(names, index)), dict(zip(names, shape)), c0)] = values[index]
+        expected[
+            place(format, dict(zip(names, index, strict=True)), dict(zip(names, shape, strict=True)), c0)
+        ] = values[index]
     assert packed.is_contiguous() and (packed.numpy() == expected).all()
     assert torch.equal(unpack(packed, shape, format, names), tensor)
 

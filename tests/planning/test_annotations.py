@@ -193,7 +193,7 @@ def test_validate_names_the_check_the_tensor_and_the_line(change, message):
 
 
 def sliced(x, axes, starts, ends):
-    for axis, start, end in zip(axes, starts, ends):
+    for axis, start, end in zip(axes, starts, ends, strict=True):
         x = torch.ops.aten.slice(x, axis, start, end)
     return x
 
@@ -240,17 +240,19 @@ def test_propagation_agrees_with_paddle():
             4
             * math.prod(
                 size if axis < 0 else math.ceil(size / mesh.shape[axis])
-                for size, axis in zip(arg.shape, have)
+                for size, axis in zip(arg.shape, have, strict=True)
             )
-            for arg, have, want in zip(args, given, expected["inputs"])
-            for before, after in zip(have, want)
+            for arg, have, want in zip(args, given, expected["inputs"], strict=True)
+            for before, after in zip(have, want, strict=True)
             if before not in (-1, after)
         )
         steps = [m for m in moves(plan._placed, plan.mesh) if m.position < len(plan._placed.graph.ops)]
         sent = [plan._costs.largest_bytes(m.value, m.step.before) for m in steps if m.step.communicates]
         assert sum(sent) <= paddles, case
         if not paddles:
-            for tensor, result in zip(plan.ops[-1].outputs, expected["outputs"]):
+            # Paddle's layer norm also returns the mean and the variance.
+            results = expected["outputs"][:1] if case["op"] == "layer_norm" else expected["outputs"]
+            for tensor, result in zip(plan.ops[-1].outputs, results, strict=True):
                 assert (tensor.dims_mapping, tensor.partial) == (
                     result["dims_mapping"],
                     result["partial_on"],

@@ -52,7 +52,7 @@ def test_the_search_equals_exhaustive_search(rows):
     space = SearchSpace(graph, plan.mesh, given_layouts(graph, [], costs), lambda *_: True)
     seconds = []
     for choices in itertools.product(*(node.choices for node in space.nodes)):
-        picked = dict(zip(space.nodes, choices))
+        picked = dict(zip(space.nodes, choices, strict=True))
         sources = {name: picked[node][0] for name, node in space.of_source.items()}
         seconds.append(
             mw.Plan(PlacedGraph(graph, sources, tuple(map(picked.get, space.of_op))), costs).step_seconds
@@ -111,7 +111,7 @@ def test_unequal_limits_give_unequal_shards():
     model, x = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64)), torch.randn(2, 64)
     limits = [38_000, 76_000, 38_000]
     plan = mw.plan(model, (x,), mesh=mw.Mesh(tp=3), memory=limits)
-    assert all(peak <= limit for peak, limit in zip(plan.peak_bytes, limits))
+    assert all(peak <= limit for peak, limit in zip(plan.peak_bytes, limits, strict=True))
     assert plan.param_bytes[1] == pytest.approx(2 * plan.param_bytes[0], rel=0.05)
     for held, output in on_ranks(
         3, model, (x,), lambda split: (weight_bytes(split), split(x)), memory=limits

@@ -200,7 +200,7 @@ def test_a_model_that_keeps_state_captures_each_piece_once(monkeypatch):
 
 def test_the_original_of_such_a_model_can_run_beside_it():
     def script(split, original):
-        assert_close(*zip(*[(original(X), split(X))[::-1] for _ in range(3)]))
+        assert_close(*zip(*[(original(X), split(X))[::-1] for _ in range(3)], strict=True))
 
     on_splits(lambda: Net(keeps_state, calls=0, last=0), script)
 

@@ -180,9 +180,12 @@ def test_rank_zeros_optimizer_state_is_refused_on_all_ranks_unless_the_weights_a
 def test_rank_zeros_state_is_refused_with_a_ranks_own_groups_too():
     def script(split, original):
         optimizers = [torch.optim.AdamW(each.parameters()) for each in (split, original)]
-        for model, optimizer in zip((split, original), optimizers):
+        for model, optimizer in zip((split, original), optimizers, strict=True):
             trained(model, optimizer=optimizer)
-        moments = [own.state[each.up.weight]["exp_avg"] for each, own in zip((split, original), optimizers)]
+        moments = [
+            own.state[each.up.weight]["exp_avg"]
+            for each, own in zip((split, original), optimizers, strict=True)
+        ]
         assert_close(mw.whole(moments[0]), moments[1])
         torch.save((own := optimizers[0].state_dict())["state"], saved := io.BytesIO())
         first = torch.load(io.BytesIO(split._meshwright.world.exchange(saved.getvalue())[0]))

@@ -57,7 +57,7 @@ def test_batches_of_unequal_rows_and_lengths(name, strategy):
     ]
 
     def work(world):
-        own = [rows_of(batch, *cut[world.rank]) for batch, cut in zip(whole, cuts)]
+        own = [rows_of(batch, *cut[world.rank]) for batch, cut in zip(whole, cuts, strict=True)]
         options = {"train": True, "inputs": "local", "strategy": strategy}
         return train(parallelize_in(world, model, (), own[0], None, None, options), own)
 

@@ -60,7 +60,7 @@ def tagged(values):
 def in_blocks(values):
     if values.numel() < 4096:
         return {"values": values}
-    codes, scales = zip(*map(quantized, values.reshape(-1, 64)))
+    codes, scales = zip(*map(quantized, values.reshape(-1, 64)), strict=True)
     return {"codes": torch.stack(codes).view_as(values), "scales": torch.stack(scales)}
 
 
@@ -69,7 +69,7 @@ FORMS = {
         in_blocks,
         lambda s: s["values"] if "values" in s else s["codes"].view(-1, 64) * s["scales"][:, None],
     ),
-    "scalar": (lambda v: dict(zip("cs", quantized(v))), lambda s: s["c"] * s["s"]),
+    "scalar": (lambda v: dict(zip("cs", quantized(v), strict=True)), lambda s: s["c"] * s["s"]),
     "nested": (
         lambda v: {"m": {"pair": quantized(v), "shape": v.shape}},
         lambda s: torch.mul(*s["m"]["pair"]),

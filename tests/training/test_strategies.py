@@ -33,7 +33,7 @@ def test_each_strategy_on_each_number_of_ranks(strategy, ranks):
     check("small", ranks, plain=ranks == 3, strategy=strategy)
 
 
-@pytest.mark.parametrize(("name", "way"), list(zip(zoo.NAMES, EVERY_WAY[2:])))
+@pytest.mark.parametrize(("name", "way"), list(zip(zoo.NAMES, EVERY_WAY[2:-1], strict=True)))
 def test_each_architecture(name, way):
     """`make test-training` runs every architecture in every way."""
     check(name, way[1], strategy=way[0])

@@ -72,7 +72,7 @@ def in_a_graph(folder):
     for seed in (20, 10):
         fill(seed)
         graph.replay()
-    for result, each in zip(results, expected):
+    for result, each in zip(results, expected, strict=True):
         cases.same(result, each)
     graph.reset()
 

@@ -77,7 +77,9 @@ def compare(name, dtype, shape):
     split = mw.parallelize(whole, train=True)
     with patched(True, "meshwright.backends.cuda.fused.selection.FEWEST_ELEMENTS", 1):
         found = outcome(split)
-    for own, plain, exact in zip(found, outcome(whole), outcome(Chain(function, values.double()))):
+    for own, plain, exact in zip(
+        found, outcome(whole), outcome(Chain(function, values.double())), strict=True
+    ):
         assert (own is None) == (plain is None), name
         if own is not None:
             assert own.dtype == plain.dtype, name

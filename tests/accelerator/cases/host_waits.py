@@ -61,7 +61,7 @@ def a_training_step_never_waits(folder):
         )
         plain = llama().to(mw.device())
         optimizers = [torch.optim.AdamW(each.parameters()) for each in (split, plain)]
-        for ids, context in zip(batches, (contextlib.nullcontext, without_waits)):
+        for ids, context in zip(batches, (contextlib.nullcontext, without_waits), strict=True):
             given = call(ids[rows])
             with context():
                 loss = mw.forward_backward(split, **given)

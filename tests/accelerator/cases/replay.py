@@ -74,7 +74,7 @@ def assert_falls_back(plain, split, reason, **options):
 @case()
 def tokens_and_logits_are_the_unsplit_models(folder):
     plain, split = load(folder)
-    for prompt, is_inference in zip(prompts(), (True, False)):
+    for prompt, is_inference in zip(prompts()[:2], (True, False), strict=True):
         with torch.inference_mode(is_inference):
             assert_replays_rightly(plain, split, prompt, tokens=6, fewest_replays=4)
 

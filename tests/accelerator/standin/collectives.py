@@ -148,9 +148,9 @@ def _wrapped(method, real):
         def finish():
             for work in works:
                 work.wait()
-            if not all(torch.equal(_bytes(each), bits) for each, bits in zip(read, before)):
+            if not all(torch.equal(_bytes(each), bits) for each, bits in zip(read, before, strict=True)):
                 raise RuntimeError(f"The input of an asynchronous {label} was written before its wait().")
-            for place, result in zip(tensors_in(operands[0]), tensors_in(copies[0])):
+            for place, result in zip(tensors_in(operands[0]), tensors_in(copies[0]), strict=True):
                 place.copy_(result)
 
         return finish

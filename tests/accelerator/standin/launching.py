@@ -90,7 +90,9 @@ def _rehearse(compute, arguments):
     """Finds the results' shapes and strides from other values: a captured operator never sees its own."""
 
     def filled(value, tensor):
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        span = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
         flat = torch.full((max(span, 0),), value, dtype=tensor.dtype, device="cpu")
         return flat.as_strided(tensor.shape, tensor.stride())
 

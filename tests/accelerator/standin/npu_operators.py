@@ -1,5 +1,7 @@
 """torch_npu's own operators. Each is a function of CPU tensors, and one launch on the device."""
 
+import itertools
+
 import torch
 
 from tests.accelerator.standin.launching import launch
@@ -38,7 +40,7 @@ def _backward(name, tensors):
     def register(function):
         def compute(rest, *narrow):
             found = function(*(each.float() for each in narrow), *rest)
-            return [each.to(like.dtype).contiguous() for each, like in zip(found, narrow[1:])]
+            return [each.to(like.dtype).contiguous() for each, like in zip(found, narrow[1:], strict=True)]
 
         def backward(ctx, gradient, *_):
             found = launch(f"{name}_backward", compute, (ctx.rest, gradient, *ctx.saved_tensors))
@@ -112,7 +114,7 @@ def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=N
     is_known = split_item in (2, 3) and group_type in (0, 2) and group_list.dtype == torch.int64
     _require(is_known, "GroupedMatmulV4", "one result, groups along m or k, and an int64 group_list")
     ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
-    spans = [slice(*each) for each in zip([0, *ends], ends)]
+    spans = [slice(*each) for each in itertools.pairwise([0, *ends])]
     if group_type == 0:
         result = x[0].new_full((len(x[0]), weight[0].shape[2]), torch.nan)
         for span, matrix in zip(spans, weight[0], strict=True):

@@ -169,7 +169,7 @@ def both_ways(target, given, dtype=None):
     assert OPERATORS[target].accepts(graph.ops[0])
     if dtype:
         wide = [each.to(dtype) if each.is_floating_point() else each for each in tensors.values()]
-        expected = [exact.to(own.dtype) for exact, own in zip(program.run(wide, {}), expected)]
+        expected = [exact.to(own.dtype) for exact, own in zip(program.run(wide, {}), expected, strict=True)]
     player = Interpreter(graph, (), None, ())
     return expected, lambda: player(pytest.fail, list(tensors.values()), ())
 
