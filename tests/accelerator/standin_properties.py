@@ -1,7 +1,6 @@
 """Run on two ranks with stand-in devices. Each function breaks one rule of a real device, or keeps to it."""
 
 import copy
-import importlib.util
 import json
 import sys
 import traceback
@@ -188,8 +187,7 @@ def check_a_capture_cannot_wait():
 
 
 def check_a_triton_kernel_is_one_launch():
-    if not importlib.util.find_spec("triton"):
-        return
+    pytest.importorskip("triton")
     from tests.accelerator.scaling_kernel import scale
 
     x, graph = torch.randn(64, device=TYPE).bfloat16(), new_graph()
@@ -281,6 +279,8 @@ if __name__ == "__main__":
         torch.manual_seed(0)
         try:
             outcomes[name] = globals()[name]() or "passed"
+        except pytest.skip.Exception:
+            outcomes[name] = "skipped"
         except (Exception, pytest.fail.Exception):
             outcomes[name] = traceback.format_exc()
     Path(sys.argv[1], f"{mw.rank()}.json").write_text(json.dumps(outcomes))

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -60,6 +61,8 @@ def passed(folder, guise, *only):
 def test_the_cases(guise, placement, tmp_path):
     cases = passed(tmp_path, guise, f"{placement}:*")
     assert cases["generation.float32"]["result"] == cases["training.under_autocast"]["result"] == "passed"
+    if guise == "npu" or find_spec("triton"):  # or the cases of fused kernels could all skip unnoticed
+        assert cases["fusion.a_chain_that_reads_written_memory_stays"]["result"] == "passed"
 
 
 @pytest.mark.timeout(600)

@@ -13,5 +13,7 @@ def test_the_stand_in_has_a_real_devices_rules(guise, tmp_path):
     for rank in range(2):
         outcomes = json.loads((tmp_path / f"{rank}.json").read_text())
         assert list(outcomes) == standin_properties.CHECKS
-        failures = [text for text in outcomes.values() if text != "passed"]
+        failures = [text for text in outcomes.values() if text not in ("passed", "skipped")]
         assert not failures, "\n".join(failures)
+    if skipped := [name for name, text in outcomes.items() if text == "skipped"]:
+        pytest.skip(f"the rest has passed, but {', '.join(skipped)} needs Triton")

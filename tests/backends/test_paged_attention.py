@@ -22,7 +22,7 @@ def test_the_triton_kernels(task, interprets, tmp_path):
     env = os.environ | {"TRITON_INTERPRET": interprets, "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.backends.paged", task]
     job = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=env)
-    assert job.stdout == "passed\n", job.stderr
+    assert job.returncode == 0 and job.stdout == "passed\n", job.stderr
 
 
 def test_a_kernel_that_is_right_on_one_page_only_is_caught_at_once():

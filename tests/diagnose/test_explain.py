@@ -166,6 +166,7 @@ def test_every_reference_code_is_known_by_number_and_by_name(table):
 def test_every_code_is_found_in_a_log():
     lines = {f"NPU function error: f(), error code is {n}": s for n, s in acl_codes().items() if n}
     lines |= {f"HCCL function error: f(), error code is {n}": s for n, s in hccl_codes().items() if n}
+    assert acl_codes() and hccl_codes()
     for line, status in lines.items():
         assert [code.name for code in scan_text(line)[0].codes.values()] == [status.name]
 
@@ -180,6 +181,7 @@ def test_every_known_failure_is_recognised_behind_a_prefix(failure):
 
 
 def test_every_pattern_opens_with_text_to_search_for_and_looks_only_so_far():
+    assert list(catalogue.phrases())
     assert [
         phrase for phrase in catalogue.phrases() if re.search(r"(?<!\\)\.[*+]", phrase.pattern.pattern)
     ] == []
@@ -327,7 +329,7 @@ def test_schedulers_and_drivers(line, key):
 
 def test_what_a_failure_leads_to_is_in_the_catalogue():
     keys = {failure.key for failure in catalogue.failures()}
-    assert {key for failure in catalogue.failures() for key in failure.leads_to} <= keys
+    assert set() < {key for failure in catalogue.failures() for key in failure.leads_to} <= keys
 
 
 LINES = EXAMPLES | {

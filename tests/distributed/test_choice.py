@@ -82,10 +82,10 @@ def test_a_library_that_hangs_at_exit_does_not_hold_the_rank(ending, code):
     script = f"""if True:
         import time, torch, torch.distributed as dist
         from meshwright.distributed import shutdown
-        leaving.SECONDS, leaving.SECONDS_AFTER_FAILURE = (600, 1) if {code} == 1 else (1, 600)
+        shutdown.SECONDS, shutdown.SECONDS_AFTER_FAILURE = (600, 1) if {code} == 1 else (1, 600)
         dist.is_initialized = lambda: True
         dist.destroy_process_group = lambda: (print("destroying", flush=True), time.sleep(600))
-        leaving.leave_at_exit(torch.device("cpu"), 2, may_hang=True)
+        shutdown.leave_at_exit(torch.device("cpu"), 2, may_hang=True)
         {ending}
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)

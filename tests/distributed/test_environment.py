@@ -155,4 +155,5 @@ def test_sruns_tasks_reduce_together_and_their_children_do_not_join(tmp_path):
     finally:
         for task in tasks:
             task.kill()
+    assert [task.returncode for task in tasks] == [0, 0]
     assert said == [[0, 3.0, "0", "2"], [1, 3.0, "1", "2", [1, 2], 1]]

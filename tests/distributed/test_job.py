@@ -35,7 +35,7 @@ def test_collectives_and_a_model_on_loopback(ranks, shared, group):
 
 def test_a_plain_process_is_a_job_of_one():
     job = subprocess.run([sys.executable, WORKER], capture_output=True, text=True, env=os.environ | ON_CPU)
-    assert job.stdout == "passed with Alone\n", job.stderr
+    assert job.returncode == 0 and job.stdout == "passed with Alone\n", job.stderr
 
 
 def test_a_job_started_by_torchrun():
@@ -46,7 +46,7 @@ def test_a_job_started_by_torchrun():
     env = os.environ | ON_CPU | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     command = [sys.executable, "-m", "torch.distributed.run", *flags, WORKER]
     job = subprocess.run(command, capture_output=True, text=True, env=env)
-    assert job.stdout.count("passed with") == 2, job.stderr
+    assert job.returncode == 0 and job.stdout.count("passed with") == 2, job.stderr
 
 
 def test_a_rank_notices_that_its_peer_has_left():

@@ -108,7 +108,7 @@ def main():
     if mesh.size == 4:
         check_model(mw.Mesh.of([[3, 1], [0, 2]], ("a", "b")))
     listening = {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"}
-    assert listening <= {"127.0.0.1"}, listening
+    assert listening <= {"127.0.0.1"} and (listening or mesh.size == 1), listening
     print("passed with", type(group).__name__)
 
 

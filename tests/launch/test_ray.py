@@ -273,6 +273,8 @@ def test_a_private_cluster_stays_on_loopback_and_leaves_nothing(launcher, machin
     assert (workers[0]["HOME"], workers[0]["https_proxy"]) == (str(launcher.folder), "http://127.0.0.1:9")
     assert not (launcher.folder / ".ray").exists()
     eventually(lambda: not any(map(alive, family)), "Ray's processes to end")
+    if not enclosed():
+        pytest.skip("the rest has passed, but counting stray packets needs a network namespace")
 
 
 @pytest.mark.parametrize(

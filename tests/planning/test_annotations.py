@@ -20,7 +20,7 @@ A, B = torch.randn(6, 5), torch.randn(5, 7)
 def propagate(function, *args, mesh=MESH, **options):
     plan = mw.plan(function, args, mesh=mesh, search=False, **options)
     assert_close(mw.simulate(plan, function, args), function(*args))
-    assert all(op.validate() for op in plan.ops)
+    assert plan.ops and all(op.validate() for op in plan.ops)
     return plan
 
 

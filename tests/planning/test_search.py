@@ -75,7 +75,7 @@ def test_fused_or_not_a_layer_needs_at_most_two_sums_and_no_gather(model_type):
     )
     ids = torch.zeros(1, 5, dtype=torch.long)
     source = on_ranks(3, model.eval(), (ids,), lambda split: (split(ids), mw.program_of(split))[1])[0]
-    assert source.count(".all_reduce(") <= 2 * 4 + 1
+    assert 0 < source.count(".all_reduce(") <= 2 * 4 + 1
     assert source.count(".gather(") == 1  # the logits
 
 

@@ -219,7 +219,9 @@ def test_a_returned_activation_has_the_gradient_of_what_the_caller_computes_from
         _, hidden = model(X)
         hidden.register_hook(torch.neg)
         loss = hidden.square().sum()
-        return torch.autograd.grad(loss, hidden, retain_graph=True), loss.backward(), weights_of(model)
+        gradient = torch.autograd.grad(loss, hidden, retain_graph=True)
+        loss.backward()
+        return gradient, mw.whole(model.up.weight.grad), weights_of(model)
 
     assert_like_one_device(with_hidden, script, train=True)
 

@@ -242,7 +242,7 @@ def test_a_step_with_a_closure_or_one_that_fails_leaves_the_shards_as_they_were(
         optimizer = torch.optim.SGD(split.parameters(), lr=0.1)
         optimizer.step(lambda: split(X).sum().backward())
         optimizer.param_groups[0]["lr"] = None
-        with pytest.raises(TypeError):
+        with pytest.raises(TypeError, match="NoneType"):
             optimizer.step()
         split(X)
         split.up.weight.sum()

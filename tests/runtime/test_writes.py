@@ -12,6 +12,7 @@ from meshwright.capture.pytree import LAYOUTS
 from meshwright.checking.verify import verify_plan
 from meshwright.distributed.thread_world import run_ranks
 from meshwright.lowering.localize import localize
+from meshwright.runtime.engine import EngineConfig
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.parallelize import parallelize_in
 from meshwright.sharding.cut import Cut
@@ -90,8 +91,10 @@ def test_a_custom_operator_writes_to_the_shards_of_its_state(axes, strategy, hea
         expected = [model(x, whole, slots) for x, slots in calls]
 
     def work(world):
-        split = parallelize_in(world, model, calls[0][:1], {}, mesh, None, {"strategy": strategy})
-        engine_of(split)._state, at = State((Pages,)), mesh.coordinates(world.rank)
+        config, at = EngineConfig(state=State((Pages,))), mesh.coordinates(world.rank)
+        split = parallelize_in(
+            world, model, calls[0][:1], {}, mesh, None, {"strategy": strategy}, config=config
+        )
         pages = Pages(local_shape(shape, layout, mesh, at))
         setattr(pages, LAYOUTS, (layout if cut_by else None,) * 2)
         keys, values = pages.keys, pages.values
@@ -103,7 +106,7 @@ def test_a_custom_operator_writes_to_the_shards_of_its_state(axes, strategy, hea
         source = mw.program_of(split)
         assert source.count("attend_default(") + source.count("attend(") == (3 if count else 0)
         uses = [line for line in source.splitlines()[2:] if "input_1" in line or "input_2" in line]
-        assert all("attend" in line for line in uses)
+        assert bool(uses) == bool(count) and all("attend" in line for line in uses)
 
     run_ranks(mesh.size, work)
 

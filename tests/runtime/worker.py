@@ -68,7 +68,8 @@ def other_call():
 def threads():
     """Each rank takes them in its own order, so a call may be refused."""
     split, original = both(train=True)
-    outcomes = []
+    outcomes, errors = [], []
+    threading.excepthook = lambda failure: errors.append(failure.exc_value)
 
     def work(x):
         x = x.clone().requires_grad_()
@@ -85,8 +86,9 @@ def threads():
         for each in workers:
             each.start()
         for each in workers:
-            each.join(10)
-        assert outcomes[:30].count(None) == 0
+            each.join(10 if len(inputs) > 1 else None)
+        assert not errors, errors
+        assert len(outcomes) >= 30 and outcomes[:30].count(None) == 0
         if None in outcomes:
             break
     for outcome in filter(None, outcomes):

@@ -106,7 +106,9 @@ def test_a_failed_save_leaves_the_previous_checkpoint_and_a_good_one_replaces_it
     before = sorted(tmp_path.rglob("*"))
     with (
         monkeypatch.context() as patch,
-        pytest.raises(mw.MeshwrightError, match=r"No space left|extra\[0\] is a range"),
+        pytest.raises(
+            mw.MeshwrightError, match="No space left" if fault == "disk" else r"extra\[0\] is a range"
+        ),
     ):
         if fault == "disk":
             fill_the_disk(patch)

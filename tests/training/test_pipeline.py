@@ -110,12 +110,18 @@ def test_gradients_are_summed_over_the_data_axis_once_a_step():
     batch = zoo.batch("small", rows=8)
 
     def work(model):
+        group, sizes = model._meshwright.groups[1], []
+        start = group.start_sums
+        group.start_sums = lambda tensors: (sizes.extend(map(torch.numel, tensors)), start(tensors))[1]
         mw.forward_backward(model, **batch)
-        return mw.program_of(model)
+        return mw.program_of(model), sizes
 
-    sources = training_on(
-        mw.Mesh(pp=2, dp=2), zoo.build("small"), batch, work, strategy={"pp": "pipeline", "dp": "data"}
-    )
+    whole = zoo.build("small")
+    results = training_on(mw.Mesh(pp=2, dp=2), whole, batch, work, strategy={"pp": "pipeline", "dp": "data"})
+    sources, sizes = zip(*results, strict=True)
+    # Both stages use the tied table, so its gradient is summed with each micro-batch.
+    summed = [size for each in sizes for size in each if size != whole.embed.weight.numel()]
+    assert sorted(summed) == sorted([each.numel() for each in whole.blocks.parameters()] * 2)
     assert not any("sums_blocks" in source for source in sources) and "blocks_0_1_weight" in sources[0]
 
 

@@ -1,5 +1,6 @@
 """Real processes."""
 
+import signal
 from pathlib import Path
 
 import pytest
@@ -17,11 +18,11 @@ def launch(ranks, *arguments, **env):
 @pytest.mark.parametrize(("ranks", "shared"), [(3, "1"), (2, "0"), (4, "0")])
 def test_every_strategy_through_shared_memory_and_through_gloo(tmp_path, ranks, shared):
     job = launch(ranks, "every_strategy", tmp_path, MESHWRIGHT_SHARED_MEMORY=shared)
-    assert job.stdout.count("passed") == ranks, job.stderr
+    assert job.returncode == 0 and job.stdout.count("passed") == ranks, job.stderr
 
 
 def test_a_kill_in_the_middle_of_a_save_leaves_the_previous_checkpoint(tmp_path):
-    assert launch(2, "killed_while_saving", tmp_path).returncode != 0
+    assert launch(2, "killed_while_saving", tmp_path).returncode == 128 + signal.SIGKILL
     assert len(list(tmp_path.glob("shards-*"))) == 2
 
     def load(model):

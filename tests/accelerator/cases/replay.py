@@ -250,7 +250,7 @@ def launches_and_waits(folder):
         assert sorted(long.launches) == sorted(short.launches + ["graph:replay"] * 4)
         assert len(long.waits) == len(short.waits) and len(long.late_waits) == len(short.late_waits) + 4
         in_graph.append((len(long.replayed) - len(short.replayed)) // 4)
-    assert in_graph[1] - in_graph[0] <= 12, long.captured
+    assert 0 < in_graph[1] - in_graph[0] <= 12, long.captured
     sampling = {
         "do_sample": True,
         "top_p": 0.9,

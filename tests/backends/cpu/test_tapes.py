@@ -49,7 +49,7 @@ def test_real_ranks_sum_on_their_tapes(tmp_path):
     tiny.save_tiny(tmp_path, "llama", num_hidden_layers=2, num_key_value_heads=2)
     path = os.pathsep.join(sys.path)
     job = launch_on_cpu(3, Path(__file__).with_name("worker.py"), tmp_path, PYTHONPATH=path)
-    assert job.stdout.count("passed") == 3, job.stderr
+    assert job.returncode == 0 and job.stdout.count("passed") == 3, job.stderr
 
 
 def test_only_a_few_rows_are_played(played):
