@@ -275,7 +275,7 @@ def test_a_gradient_flows_through_memory_that_is_written(asked):
 @pytest.mark.parametrize(
     ("fault", "words", "attempts"), [("fails", "no compiler", 1), ("fixed", "8 sizes", 8)]
 )
-def test_a_stretch_that_resists_runs_uncompiled_with_a_warning(fault, words, attempts, monkeypatch, command):
+def test_a_subgraph_that_resists_runs_uncompiled_with_a_warning(fault, words, attempts, monkeypatch, command):
     def obtain(form, values, learns, device):
         tried.append(values)
         if fault == "fails":

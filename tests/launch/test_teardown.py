@@ -178,7 +178,7 @@ def test_a_suspended_worker_does_not_hold_up_the_end(launcher):
     assert not any(map(alive, workers))
 
 
-class StuckTeam:
+class StuckWorkerGroup:
     """Stands in for a wedged driver or a silent node, which no test can make on demand."""
 
     workers = (Worker(0, "gpu-7", "cuda:0", [], {}), Worker(1, "gpu-7", "cuda:1", [], {}))
@@ -207,8 +207,10 @@ def test_what_cannot_be_killed_is_reported_and_not_waited_for(
 ):
     monkeypatch.setattr(supervisor, "TEARDOWN_SECONDS", 0.1)
     job, console = Job(command=["unused"], grace_seconds=0), Console(passthrough=False)
-    meeting = Rendezvous(address="127.0.0.1", port=1, world_size=2, nodes=1, run_id="", restart=0)
-    watching = supervisor.Supervisor(job, StuckTeam(survivors), meeting, console, Logs(tmp_path, print), None)
+    rendezvous = Rendezvous(address="127.0.0.1", port=1, world_size=2, nodes=1, run_id="", restart=0)
+    watching = supervisor.Supervisor(
+        job, StuckWorkerGroup(survivors), rendezvous, console, Logs(tmp_path, print), None
+    )
     assert watching.run().code == 3
     assert message in capfd.readouterr().err
 

@@ -16,7 +16,7 @@ def needs_a_compiler(monkeypatch):
     for name in ("CC", "MESHWRIGHT_NATIVE"):
         monkeypatch.delenv(name, raising=False)
     if platform.system() != "Linux" or not shutil.which("cc"):
-        pytest.skip("tapes need Linux and a C compiler")
+        pytest.skip("the C interpreter needs Linux and a C compiler")
 
 
 @pytest.fixture(params=["native", *OLDER])
@@ -26,19 +26,19 @@ def each_processor(request, monkeypatch, needs_a_compiler):
 
 
 @pytest.fixture
-def played(monkeypatch):
-    """The targets of the operators that tapes have really played, once for each time."""
-    targets, make, play = [], interpreter._Bytecode.__init__, interpreter._Bytecode.run
+def interpreted(monkeypatch):
+    """The targets of the operators that the C interpreter has really run, once for each time."""
+    targets, make, interpret = [], interpreter._Bytecode.__init__, interpreter._Bytecode.run
 
     def making(self, run, *args):
         make(self, run, *args)
         self.targets = [op.target for op in run.ops]
 
-    def playing(self, *args):
-        results = play(self, *args)
+    def running(self, *args):
+        results = interpret(self, *args)
         targets.extend(self.targets if results is not None else ())
         return results
 
     monkeypatch.setattr(interpreter._Bytecode, "__init__", making)
-    monkeypatch.setattr(interpreter._Bytecode, "run", playing)
+    monkeypatch.setattr(interpreter._Bytecode, "run", running)
     return targets

@@ -1,4 +1,4 @@
-"""Runs on each rank of a real job, whose tapes meet in shared memory."""
+"""Runs on each rank of a real job, whose C interpreters all-reduce in shared memory."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""Leaving out logits changes no token, and nobody who can see logits finds any left out."""
+"""Top-k pruning changes no token, and nobody who can see logits finds any pruned."""
 
 import threading
 
@@ -10,7 +10,7 @@ from transformers import DynamicCache
 from meshwright.backends.cpu import topk_head
 from meshwright.backends.cpu.library import library
 from meshwright.hf.compat import CACHE
-from tests.backends.cpu.test_operators import both_ways
+from tests.backends.cpu.test_instructions import both_ways
 from tests.hf import tiny
 
 
@@ -54,10 +54,10 @@ def test_the_largest_results_are_those_of_the_whole_product(dtype):
             weight, x = (each.to(dtype) for each in make(torch.randn(200, k), torch.randn(2, k)))
             bias = torch.randn(200).to(dtype) if seed % 2 else None
             (whole,) = both_ways("aten.linear.default", {"input": x, "weight": weight, "bias": bias})[1]()
-            listed, computed = topk_head._Coarse(library(), weight, bias).product(x, wanted)
+            pruned, computed = topk_head._Coarse(library(), weight, bias).product(x, wanted)
             least = whole.nan_to_num(-torch.inf, torch.inf, -torch.inf).topk(min(wanted, 200)).values[:, -1:]
-            expected = whole.masked_fill((whole < least) & listed.isneginf(), -torch.inf)
-            assert_close(listed, expected, atol=0, rtol=0, equal_nan=True, msg=f"{name}, {k}: {{}}".format)
+            expected = whole.masked_fill((whole < least) & pruned.isneginf(), -torch.inf)
+            assert_close(pruned, expected, atol=0, rtol=0, equal_nan=True, msg=f"{name}, {k}: {{}}".format)
             assert name != "normal" or computed <= 2 * (2 * wanted + 5)
 
 
@@ -69,8 +69,8 @@ def phi(tmp_path_factory):
 
 
 @pytest.fixture
-def listed(monkeypatch):
-    """How many logits were wanted, for each product from a shortlist."""
+def pruned(monkeypatch):
+    """How many logits were wanted, for each product with top-k pruning."""
     calls, product = [], topk_head._Coarse.product
     monkeypatch.setattr(topk_head, "_FEWEST_BYTES", 1)
     monkeypatch.setattr(
@@ -83,7 +83,7 @@ def prefers_small(ids, scores):
     return -scores
 
 
-def test_generate_picks_the_same_tokens(phi, listed):
+def test_generate_picks_the_same_tokens(phi, pruned):
     first = phi[1].generate(**tiny.prompts()[1], max_new_tokens=3)[:, -1].tolist()
     cases = [
         ({}, 1),
@@ -101,12 +101,12 @@ def test_generate_picks_the_same_tokens(phi, listed):
         results, wanted = [], []
         for options, _ in cases:
             torch.manual_seed(0)
-            before = len(listed)
+            before = len(pruned)
             output = model.generate(**tiny.prompts()[1], max_new_tokens=10, **options)
             results.append(
                 {k: v for k, v in output.items() if k != CACHE} if isinstance(output, dict) else output
             )
-            wanted.append(listed[-1] if len(listed) > before + 2 else None)
+            wanted.append(pruned[-1] if len(pruned) > before + 2 else None)
         return results, wanted
 
     for results, wanted in tiny.on_ranks(2, phi[0], work):
@@ -114,7 +114,7 @@ def test_generate_picks_the_same_tokens(phi, listed):
         assert wanted == [each for _, each in cases]
 
 
-def test_callbacks_hooks_and_later_calls_see_every_logit(phi, listed):
+def test_callbacks_hooks_and_later_calls_see_every_logit(phi, pruned):
     def work(model):
         seen, prompt = [], tiny.prompts()[0]
 
@@ -134,10 +134,10 @@ def test_callbacks_hooks_and_later_calls_see_every_logit(phi, listed):
 
     expected = torch.no_grad()(work)(type(phi[1]).from_pretrained(phi[0]))
     assert_close(tiny.on_ranks(1, phi[0], work)[0], expected, atol=1e-4, rtol=1e-4)
-    assert len(listed) == 2 * 7
+    assert len(pruned) == 2 * 7
 
 
-def test_a_callback_with_the_loops_own_cache_sees_every_logit(phi, listed):
+def test_a_callback_with_the_loops_own_cache_sees_every_logit(phi, pruned):
     def work(model):
         seen, cache, prompt = [], DynamicCache(), tiny.prompts()[0]
 
@@ -150,10 +150,10 @@ def test_a_callback_with_the_loops_own_cache_sees_every_logit(phi, listed):
         return seen, model.generate(**prompt, max_new_tokens=8, **{CACHE: DynamicCache()})
 
     assert_close(tiny.on_ranks(1, phi[0], work)[0], work(phi[1]), atol=1e-4, rtol=1e-4)
-    assert len(listed) == 7
+    assert len(pruned) == 7
 
 
-def test_a_hook_on_one_rank_sees_the_logits_of_all(phi, listed):
+def test_a_hook_on_one_rank_sees_the_logits_of_all(phi, pruned):
     seen, first = [], threading.Lock()
 
     def work(model):
@@ -172,7 +172,7 @@ CHANGES = [
 ]
 
 
-def test_a_callback_may_change_the_weights(phi, listed, monkeypatch):
+def test_a_callback_may_change_the_weights(phi, pruned, monkeypatch):
     def generate(model, change):
         def criterion(ids, scores):
             if ids.shape[1] == 9:
@@ -186,14 +186,14 @@ def test_a_callback_may_change_the_weights(phi, listed, monkeypatch):
         return [generate(model, change) for change in CHANGES]
 
     assert_close(tiny.on_ranks(1, phi[0], work)[0], work(type(phi[1]).from_pretrained(phi[0])))
-    assert len(listed) == 3 * len(CHANGES)
+    assert len(pruned) == 3 * len(CHANGES)
 
 
-def test_logits_that_are_changed_after_the_product_get_no_shortlist(tmp_path, listed):
+def test_logits_that_are_changed_after_the_product_are_not_pruned(tmp_path, pruned):
     whole = tiny.save_tiny(tmp_path, "cohere", num_hidden_layers=1, logit_scale=-1.0)
 
     def work(model):
         return model.generate(**tiny.prompts()[0], max_new_tokens=10)
 
     assert_close(tiny.on_ranks(2, tmp_path, work), [work(whole)] * 2)
-    assert not listed
+    assert not pruned

@@ -1,4 +1,4 @@
-"""Each operator of a tape against torch's, over random shapes, strides and special values."""
+"""Each instruction of the C interpreter against torch's, over random shapes, strides and special values."""
 
 import random
 
@@ -144,7 +144,7 @@ TARGETS = sorted(OPERATORS.keys() - {"group.all_reduce"})  # which needs process
 
 
 def both_ways(target, given, dtype=None):
-    """What torch gives, in `dtype` if one is given, and a function that plays the operator."""
+    """What torch gives, in `dtype` if one is given, and a function that interprets the operator."""
     tensors = {}
 
     def argument(each):
@@ -170,8 +170,8 @@ def both_ways(target, given, dtype=None):
     if dtype:
         wide = [each.to(dtype) if each.is_floating_point() else each for each in tensors.values()]
         expected = [exact.to(own.dtype) for exact, own in zip(program.run(wide, {}), expected, strict=True)]
-    player = Interpreter(graph, (), None, ())
-    return expected, lambda: player(pytest.fail, list(tensors.values()), ())
+    interpreter = Interpreter(graph, (), None, ())
+    return expected, lambda: interpreter(pytest.fail, list(tensors.values()), ())
 
 
 @pytest.mark.usefixtures("each_processor")
@@ -179,7 +179,7 @@ def both_ways(target, given, dtype=None):
 def test_every_operator(dtype):
     for target in TARGETS:
         rounds = OPERATORS[target].effect == "rounds"
-        # One rounding of the true result is what a tape may differ by.
+        # One rounding of the true result is what the C interpreter may differ by.
         tolerance = (
             {"rtol": 2**-7 if dtype == torch.bfloat16 else 1e-5, "atol": 3e-5}
             if rounds
@@ -187,8 +187,8 @@ def test_every_operator(dtype):
         )
         for seed in range(16):
             given = CASES[target.split(".")[1]](Draws(seed, dtype))
-            expected, play = both_ways(target, given, torch.float64 if rounds else None)
-            for actual in (play(), play()):
+            expected, interpret = both_ways(target, given, torch.float64 if rounds else None)
+            for actual in (interpret(), interpret()):
                 assert_close(
                     actual, expected, equal_nan=True, **tolerance, msg=f"{target}, seed {seed}: {{}}".format
                 )
@@ -205,12 +205,12 @@ def test_threads_change_no_bit(is_transposed):
         },
     }
     for target, given in cases.items():
-        expected, play = both_ways(target, given)
-        alone, before = play(), torch.get_num_threads()
+        expected, interpret = both_ways(target, given)
+        alone, before = interpret(), torch.get_num_threads()
         assert_close(alone, expected, atol=1e-4, rtol=1e-4)
         torch.set_num_threads(3)
         try:
-            assert_close(play(), alone, atol=0, rtol=0)
+            assert_close(interpret(), alone, atol=0, rtol=0)
         finally:
             torch.set_num_threads(before)
 

@@ -14,7 +14,9 @@ from meshwright.distributed.world import World
 from meshwright.runtime.parallelize import parallelize_in
 from meshwright.weights import ascend_nz
 from tests.hf import tiny
+from tests.kernels.conftest import command, no_cann
 
+__all__ = ["command", "no_cann"]
 IDS = torch.tensor([1, 4, 2])
 PINS = {"up.weight": ("tp", None), "down.weight": (None, "tp")}
 MULTIPLIED = {"up.weight", "down.weight"}

@@ -18,7 +18,7 @@ from meshwright.weights import staging
 from meshwright.weights.safetensors_file import read_header
 from meshwright.weights.sources import select
 from tests.devices.ascendcl import npu, stand_in
-from tests.runtime.test_sources import random_selection
+from tests.weights.test_sources import random_selection
 
 __all__ = ["npu", "stand_in"]
 CPU = torch.device("cpu")

@@ -1,4 +1,4 @@
-"""Whole models on tapes, against the unsplit model."""
+"""Whole models in the C interpreter, against the unsplit model."""
 
 import contextlib
 import os
@@ -30,11 +30,11 @@ def mlp():
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mistral"])
-def test_every_step_of_decoding_is_played(tmp_path, played, model_type):
+def test_every_step_of_decoding_is_interpreted(tmp_path, interpreted, model_type):
     expected = tiny.greedy(tiny.save_tiny(tmp_path, model_type, num_hidden_layers=2))
     ((actual, source),) = tiny.on_ranks(1, tmp_path, lambda model: (tiny.greedy(model), mw.program_of(model)))
     assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-    assert played.count(ATTENTION) >= 3 * 5 * 2  # prompts, steps after the first, layers
+    assert interpreted.count(ATTENTION) >= 3 * 5 * 2  # prompts, steps after the first, layers
     runs = source.split("def body(")
     assert [run.count("attention(") for run in runs if "attention(" in run] == [2]
 
@@ -45,22 +45,22 @@ def test_the_tensors_of_a_grown_cache_can_be_saved(tmp_path):
     assert_close(torch.load(tmp_path / "keys.pt", weights_only=True), keys)
 
 
-def test_real_ranks_sum_on_their_tapes(tmp_path):
+def test_real_ranks_sum_in_the_interpreter(tmp_path):
     tiny.save_tiny(tmp_path, "llama", num_hidden_layers=2, num_key_value_heads=2)
     path = os.pathsep.join(sys.path)
     job = launch_on_cpu(3, Path(__file__).with_name("worker.py"), tmp_path, PYTHONPATH=path)
     assert job.returncode == 0 and job.stdout.count("passed") == 3, job.stderr
 
 
-def test_only_a_few_rows_are_played(played):
+def test_only_a_few_rows_are_interpreted(interpreted):
     model, counts = mlp(), []
 
     def work(split):
         for rows in (2, 4, 5, 1):
-            played.clear()
+            interpreted.clear()
             x = torch.randn(rows, 8)
             assert_close(split(x), model(x))
-            counts.append(played.count("aten.linear.default"))
+            counts.append(interpreted.count("aten.linear.default"))
 
     on_ranks(1, model, (torch.ones(2, 8),), work)
     assert counts == [2, 2, 0, 2]
@@ -82,7 +82,7 @@ def test_a_query_that_is_also_the_key_may_change_its_length():
     assert_close(actual, list(map(model, inputs)))
 
 
-def test_results_are_the_callers_own_and_weights_may_move(played):
+def test_results_are_the_callers_own_and_weights_may_move(interpreted):
     model, x = mlp(), torch.randn(1, 8)
 
     def work(split):
@@ -93,7 +93,7 @@ def test_results_are_the_callers_own_and_weights_may_move(played):
         return results
 
     assert_close(on_ranks(1, model, (x,), work)[0], work(mlp()))
-    assert played.count("aten.linear.default") == 2 * 5
+    assert interpreted.count("aten.linear.default") == 2 * 5
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
@@ -110,7 +110,7 @@ def test_tracers_and_transforms_see_every_operator():
     assert_close(on_ranks(1, mlp(), (x,), work)[0], work(mlp().requires_grad_(False)))
 
 
-def test_no_rank_plays_while_one_counts_operations(played):
+def test_no_rank_interprets_while_one_counts_operations(interpreted):
     x, counter, first = torch.randn(2, 8), FlopCounterMode(display=False), threading.Lock()
 
     def work(split):
@@ -118,7 +118,7 @@ def test_no_rank_plays_while_one_counts_operations(played):
             return split(x)
 
     assert_close(on_ranks(2, mlp(), (x,), work), [mlp()(x)] * 2)
-    assert counter.get_total_flops() and not played
+    assert counter.get_total_flops() and not interpreted
 
 
 def test_a_tensor_without_memory_is_left_to_torch():
@@ -144,14 +144,14 @@ def test_a_weight_of_another_shape_is_left_to_torch():
         ("CC", "cc --no-such-flag", "no-such-flag"),
     ],
 )
-def test_without_the_library_torch_does_the_work(monkeypatch, played, name, value, warning):
+def test_without_the_library_torch_does_the_work(monkeypatch, interpreted, name, value, warning):
     monkeypatch.setenv(name, value)
     model, x = mlp(), torch.randn(1, 8)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_close(on_ranks(2, model, (x,), lambda split: split(x)), [model(x)] * 2)
     said = [str(each.message) for each in caught if "CPU kernels" in str(each.message)]
-    assert not played and bool(said) == bool(warning) and all(warning in each for each in said)
+    assert not interpreted and bool(said) == bool(warning) and all(warning in each for each in said)
 
 
 def test_the_library_is_compiled_once_and_again_if_it_is_damaged(cache_folder, monkeypatch):

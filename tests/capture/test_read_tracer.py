@@ -244,7 +244,7 @@ def test_a_branch_that_is_not_taken_costs_nothing():
 def test_the_plan_says_why(body, reason):
     states = random.getstate(), np.random.get_state()[1].tolist()
     plan = mw.plan(Net(body), (X,), mesh=MESH, strategy="tensor")
-    assert re.search(f"The model runs as written.*test_reach.py:.*{reason}", str(plan))
+    assert re.search(f"The model runs as written.*test_read_tracer.py:.*{reason}", str(plan))
     assert max(plan.param_bytes) < 0.6 * 4 * 178
     assert states == (random.getstate(), np.random.get_state()[1].tolist())
 
