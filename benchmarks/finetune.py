@@ -12,7 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 ROOT = Path(__file__).parents[1]
-EXAMPLE, TEXT = ROOT / "examples" / "finetune.py", ROOT / "docs" / "python.md"
+EXAMPLE, TEXT = ROOT / "examples" / "finetune.py", ROOT / "docs" / "reference" / "python.md"
 MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 20
 
 

@@ -64,7 +64,12 @@ class Backend:
         votes = world.numbers(
             *(each.suits is None or each.suits(graph, world.device) for each in self.passes)
         )
-        return replace(self, passes=tuple(each for each, own in zip(self.passes, zip(*votes)) if all(own)))
+        return replace(
+            self,
+            passes=tuple(
+                each for each, own in zip(self.passes, zip(*votes, strict=True), strict=True) if all(own)
+            ),
+        )
 
     def arrange_weights(self, graph: Graph, shards: MutableMapping[str, torch.Tensor]) -> None:
         for each in self.passes:

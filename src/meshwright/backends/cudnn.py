@@ -13,8 +13,8 @@ def without_cudnn_attention() -> Iterator[None]:
     if not (flags.cudnn_sdp_enabled() and flags.flash_sdp_enabled() and flags.mem_efficient_sdp_enabled()):
         yield  # the user has chosen
         return
-    flags.enable_cudnn_sdp(False)
+    flags.enable_cudnn_sdp(enabled=False)
     try:
         yield
     finally:
-        flags.enable_cudnn_sdp(True)
+        flags.enable_cudnn_sdp(enabled=True)

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from meshwright import torch_compat
 from meshwright.lowering.group import Group, Partition
 
 Work: TypeAlias = Callable[[], object]
@@ -81,7 +82,7 @@ class DeviceGraphs:
             # Or CUDA's allocator would think itself in a capture for good, and never free its cache.
             if self._device.type == "cuda":
                 with contextlib.suppress(Exception):
-                    torch._C._cuda_endAllocateToPool(self._device.index, pool)
+                    torch_compat.end_allocating_to_pool(self._device, pool)
             # Only a capture that ends well takes torch's random generator out of its capturing state.
             self._anchor = None
             with contextlib.suppress(Exception):
@@ -99,7 +100,7 @@ class DeviceGraphs:
             replay.graphs.append(graph := self._new_graph())
             replay.steps.append(graph.replay)
             # The first graph makes the generator's tensors, which later ones write to in any mode.
-            with torch.inference_mode(False):
+            with torch.inference_mode(mode=False):
                 # The collective library's watchdog goes on polling from its own thread.
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
 

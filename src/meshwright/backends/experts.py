@@ -42,5 +42,5 @@ def one_by_one(_: object, tensors: Sequence[Tensor], __: object) -> list[Tensor]
     """Rows past the last expert's give zeros."""
     rows, weights, ends = tensors
     *parts, rest = rows.tensor_split(ends.tolist())
-    products = [part @ matrix for part, matrix in zip(parts, weights.unbind())]
+    products = [part @ matrix for part, matrix in zip(parts, weights.unbind(), strict=True)]
     return [torch.cat([*products, rest.new_zeros(len(rest), weights.shape[2])])]

@@ -67,7 +67,9 @@ def _outcome(
     function: Function, tensors: Sequence[Tensor], learns: Sequence[bool], writes: Sequence[int]
 ) -> dict[str, Tensor]:
     inputs = [each.clone() if at in writes else each for at, each in enumerate(tensors)]
-    inputs = [each.detach().requires_grad_() if flag else each for each, flag in zip(inputs, learns)]
+    inputs = [
+        each.detach().requires_grad_() if flag else each for each, flag in zip(inputs, learns, strict=True)
+    ]
     results = function(*inputs)
     outcome = {f"result {at}": each.detach() for at, each in enumerate(results)}
     outcome |= {f"write to input {at}": inputs[at] for at in writes}
@@ -77,7 +79,9 @@ def _outcome(
         gradients = torch.autograd.grad(
             [*ends.values()], [inputs[at] for at in learners], seeds, allow_unused=True
         )
-        outcome |= {f"gradient for input {at}": g for at, g in zip(learners, gradients) if g is not None}
+        outcome |= {
+            f"gradient for input {at}": g for at, g in zip(learners, gradients, strict=True) if g is not None
+        }
     return outcome
 
 
@@ -94,7 +98,7 @@ def _relative_error(own: Tensor, reference: Tensor) -> float:
 
 def _noise(like: Tensor, salt: int) -> Tensor:
     """With the same strides."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride()))
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
     return _uniform(like, extent, salt).as_strided(like.shape, like.stride())
 
 

@@ -78,7 +78,7 @@ def _marked(
                 f"{recorder.line()}: {what} has {len(specs)} specs for {len(items)} values. Give a list with "
                 "one for each, and None to leave one free."
             )
-        specs = dict(zip(items, specs))
+        specs = dict(zip(items, specs, strict=True))
     if unknown := specs.keys() - items.keys():
         raise ShardingError(
             f"{recorder.line()}: {what} names {min(map(str, unknown))!r}, which is not among {list(items)}."

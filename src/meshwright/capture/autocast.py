@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from meshwright import torch_compat
 from meshwright.capture.device_names import is_known
 from meshwright.capture.fake_operators import CPU
 from meshwright.capture.patching import replaced
 from meshwright.capture.recorder import current_recorder
+from meshwright.sharding.op import operator_name, overload_name
+from meshwright.torch_compat import TorchDispatchMode, tree_map_only
 
 _LENDER = "xpu"
 """Lends its switch and its rules to a type that torch does not know. They are the lists that torch publishes
@@ -57,20 +58,22 @@ class Autocast(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._dtype is None or operator is torch.ops.prim.device.default:
             return operator(*args, **kwargs)
-        if key := _rule(operator, self.device_type):
+        if kernel := torch_compat.autocast_kernel(operator, self.device_type):
             with _OnDevice(torch.device(self.device_type, 0), self._is_on_host):
-                return operator._op_dk(key, *args, **kwargs)
+                return kernel(*args, **kwargs)
         if dtype := self._dtype_of_parts(operator):
             args, kwargs = tree_map_only(torch.Tensor, functools.partial(_cast, dtype), (args, kwargs))
         return operator(*args, **kwargs)
 
     def _dtype_of_parts(self, operator: Any) -> torch.dtype | None:
-        if operator.namespace != "aten" or operator._schema.is_mutable:
+        if operator.namespace != "aten" or torch_compat.schema_of(operator).is_mutable:
             return None
-        if operator._opname in _LOWER_PRECISION.split():
+        if operator_name(operator) in _LOWER_PRECISION.split():
             return self._dtype
-        resizes = operator._overloadname == "vec" and _rule(operator.overloadpacket.default, self.device_type)
-        return torch.float32 if resizes or operator._opname in _FLOAT32.split() else None
+        resizes = overload_name(operator) == "vec" and torch_compat.autocast_kernel(
+            operator.overloadpacket.default, self.device_type
+        )
+        return torch.float32 if resizes or operator_name(operator) in _FLOAT32.split() else None
 
 
 class _OnDevice(TorchDispatchMode):
@@ -82,19 +85,6 @@ class _OnDevice(TorchDispatchMode):
         if operator is torch.ops.prim.device.default:
             return CPU if self._is_on_host(args[0]) else self._device
         return operator(*args, **kwargs or {})
-
-
-def _rule(operator: Any, device_type: str) -> Any:
-    """The dispatch key of the device's autocast, if that has a kernel for the operator."""
-    key = torch._C._parse_dispatch_key(f"Autocast{torch._C._dispatch_key_for_device(device_type)}")
-    name = operator.name()
-    has_rule = (
-        key is not None
-        and torch._C._dispatch_has_kernel(name)
-        and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-        and not torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key)
-    )
-    return key if has_rule else None
 
 
 def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:

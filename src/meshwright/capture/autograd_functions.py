@@ -8,15 +8,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import inspect
 import json
 from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
 
+from meshwright import torch_compat
 from meshwright.capture.autocast import autocast_dtype, switch_of
 from meshwright.capture.mutations import tensors_in
 from meshwright.capture.recorder import Recorder, current_recorder
@@ -53,10 +53,8 @@ def keeping_backwards() -> Iterator[None]:
 
     What the model checkpoints is recorded like the rest, and the plan recomputes its blocks instead.
     """
-    is_native = inspect.isbuiltin(torch.autograd.Function.apply)
-    owner, method = (BackwardCFunction, "__init__") if is_native else (_SingleLevelFunction, "apply")
-    generator = "_checkpoint_without_reentrant_generator"
-    generator += "_impl" if hasattr(checkpoint, f"{generator}_impl") else ""  # since torch 2.14
+    is_native, generator = torch_compat.IS_APPLY_NATIVE, torch_compat.CHECKPOINT_GENERATOR
+    owner, method = (BackwardCFunction, "__init__") if is_native else (torch_compat.FUNCTION_BASE, "apply")
     checkpointing = getattr(checkpoint, generator)
 
     def inlined(*args: Any, **kwargs: Any) -> Iterator[None]:
@@ -81,12 +79,18 @@ def _checkpointed(recorder: Recorder) -> Iterator[None]:
     yield
     written = (each.root for call in recorder.calls[start:] for each in call.writes)
     if recorder.train and any(":" not in each.name and "buffer" in each.sources for each in written):
-        recorder.graph_breaks.refuse("writes to a buffer in a checkpoint, which one device does twice", True)
+        recorder.graph_breaks.refuse(
+            "writes to a buffer in a checkpoint, which one device does twice", may_go_on=True
+        )
 
 
 def _divert_forward(context: Any) -> None:
     """Sends the call of `forward` that comes next to `_apply`, in the caller's gradient mode."""
-    recorder, function, has_grad = current_recorder(), context._forward_cls, torch.is_grad_enabled()
+    recorder, function, has_grad = (
+        current_recorder(),
+        torch_compat.function_of(context),
+        torch.is_grad_enabled(),
+    )
     if recorder is None or not recorder.train:
         return
     own, original = vars(function).get("forward"), function.forward
@@ -105,13 +109,15 @@ def _divert_forward(context: Any) -> None:
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    recorder, apply = current_recorder(), super(_SingleLevelFunction, function).apply
+    recorder, apply = current_recorder(), super(torch_compat.FUNCTION_BASE, function).apply
     if recorder is None or not recorder.train:
         return apply(*args, **kwargs)
     if function is checkpoint.CheckpointFunction:
         given = (recorder.tensor(each) for each in args if isinstance(each, torch.Tensor))
         if torch.is_grad_enabled() and not (recorder.makes_learners or any(each.learns for each in given)):
-            recorder.graph_breaks.refuse("has a reentrant checkpoint of inputs that need no gradient", True)
+            recorder.graph_breaks.refuse(
+                "has a reentrant checkpoint of inputs that need no gradient", may_go_on=True
+            )
         with _checkpointed(recorder):
             return args[0](*args[2:])
     tensors = [each for each in args if isinstance(each, torch.Tensor)]

@@ -33,7 +33,7 @@ def takes_same_branches(
     }
     on_host = {} if on_host is None else on_host
     unread = [index for index in read if not inputs[index].is_cpu and index not in on_host]
-    on_host.update(zip(unread, _copied_to_host([inputs[index] for index in unread])))
+    on_host.update(zip(unread, _copied_to_host([inputs[index] for index in unread]), strict=True))
     values |= {graph.inputs[index].name: on_host.get(index, inputs[index]) for index in read}
     known = dict(sizes)
     # A later condition may only be computable where the earlier ones hold.
@@ -49,7 +49,7 @@ def _copied_to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [each.cpu() for each in tensors]
     joined = torch.cat([each.reshape(-1).long() for each in tensors]).cpu()
     parts = joined.split_with_sizes([each.numel() for each in tensors])
-    return [part.to(each.dtype).view(each.shape) for part, each in zip(parts, tensors)]
+    return [part.to(each.dtype).view(each.shape) for part, each in zip(parts, tensors, strict=True)]
 
 
 def distinct_branches(branches: Sequence[Branch]) -> tuple[Branch, ...]:
@@ -95,6 +95,14 @@ def run_op(op: Op, values: dict[str, torch.Tensor], sizes: dict[int, int]) -> No
 
     result = resolve(op.target)(**{name: real(arg) for name, arg in op.args.items()})
     results = result if isinstance(result, list | tuple) else [result]
-    values.update((each.name, tensor) for each, tensor in zip(op.outputs, results) if isinstance(each, Value))
-    sizes.update((each.number, size) for each, size in zip(op.outputs, results) if isinstance(each, Symbol))
+    values.update(
+        (each.name, tensor)
+        for each, tensor in zip(op.outputs, results, strict=False)
+        if isinstance(each, Value)
+    )
+    sizes.update(
+        (each.number, size)
+        for each, size in zip(op.outputs, results, strict=False)
+        if isinstance(each, Symbol)
+    )
     sizes.update((symbol.number, results[output].shape[dim]) for symbol, output, dim in op.binds)

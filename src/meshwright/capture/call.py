@@ -91,7 +91,10 @@ class Arguments:
         return sizes if serves else None
 
     def whole_shapes(self) -> list[Shape]:
-        return [whole_shape(tuple(t.shape), layout or ()) for t, layout in zip(self.tensors, self.layouts)]
+        return [
+            whole_shape(tuple(t.shape), layout or ())
+            for t, layout in zip(self.tensors, self.layouts, strict=True)
+        ]
 
 
 def batched(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, bool]]:

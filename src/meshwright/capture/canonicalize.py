@@ -82,7 +82,7 @@ def merge_slices(ops: list[Op]) -> list[Op]:
                 groups[source, dim].append((slice(start, None).indices(size)[0], index))
     merged: dict[int, Op | None] = {}
     for (source, dim), members in groups.items():
-        starts, indices = zip(*sorted(members))
+        starts, indices = zip(*sorted(members), strict=True)
         pieces = [ops[index].results[0] for index in indices]
         edges = list(itertools.accumulate((piece.shape[dim] for piece in pieces), initial=0))
         if len(pieces) > 1 and edges == [*starts, source.shape[dim]]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.graph import bytes_of
 from meshwright.capture.object_kinds import INTERNAL, IS_INTERNAL
 
@@ -76,7 +77,9 @@ class ChangeDetector:
             return False
 
     def changes(self) -> Iterator[Change]:
-        filled = (_container(path, each) for path, each in zip(self._empty_paths, self._empty) if each)
+        filled = (
+            _container(path, each) for path, each in zip(self._empty_paths, self._empty, strict=True) if each
+        )
         for container in (*self._containers, *filled):
             now = tuple(map(list, container.views))
             if not all(map(_are_identical, container.copies, now)):
@@ -92,15 +95,21 @@ class ChangeDetector:
         found = {each.path: each.value for each in (*self._values, *self._contents)}
         found |= {path: [] for path in self._empty_paths}
         for path, _, _, copies in self._containers:
-            found |= {_entry(path, k): v for k, v in zip(*copies)} if copies[1:] else {path: copies[0]}
+            found |= (
+                {_entry(path, k): v for k, v in zip(*copies, strict=False)}
+                if copies[1:]
+                else {path: copies[0]}
+            )
         return found
 
     def add_table(self, path: str, table: dict[Any, Any]) -> list[tuple[Any, Any]]:
         base: Any = _base_of(table)
-        return list(zip(*self._add(path, table, base.keys(table), base.values(table))))
+        return list(zip(*self._add(path, table, base.keys(table), base.values(table)), strict=False))
 
     def add_class(self, kind: type) -> list[tuple[str, Any]]:
-        return list(zip(*self._add(kind.__name__, kind, vars(kind).keys(), vars(kind).values())))
+        return list(
+            zip(*self._add(kind.__name__, kind, vars(kind).keys(), vars(kind).values()), strict=False)
+        )
 
     def add_items(self, path: str, items: Any) -> list[Any]:
         return self._add(path, items, items)[0]
@@ -150,7 +159,7 @@ class ChangeDetector:
                 return tensor.nbytes == len(data) and np.array_equal(bytes_of(tensor).view(words), frozen)
 
             self._contents.append(
-                _Value(f"a tensor of shape {list(tensor.shape)}", tensor, None, read, True, id)
+                _Value(f"a tensor of shape {list(tensor.shape)}", tensor, None, read, value=True, write=id)
             )
 
     def add_empty(self, path: str, container: Any) -> None:
@@ -161,7 +170,7 @@ class ChangeDetector:
     def _add(self, path: str, live: Any, *views: Any) -> tuple[list[Any], ...]:
         copies = tuple(map(list, views))
         self._containers.append(_Container(path, live, views, copies))
-        for view, copy in zip(views, copies):
+        for view, copy in zip(views, copies, strict=False):
             self._views.append(view)
             self._lengths.append(len(copy))
             self._members += copy
@@ -192,7 +201,7 @@ def _are_identical(old: list[Any], new: list[Any]) -> bool:
 
 def _changed_entries(container: _Container, now: tuple[list[Any], ...]) -> Iterator[Change]:
     path, live, _, copies = container
-    old, new = dict(zip(*copies)), dict(zip(*now))
+    old, new = dict(zip(*copies, strict=False)), dict(zip(*now, strict=False))
     for key in old | new:
         before, after = old.get(key, ABSENT), new.get(key, ABSENT)
         is_bookkeeping = isinstance(key, str) and key.startswith(("__", INTERNAL)) and before is ABSENT
@@ -247,10 +256,10 @@ def _entry(path: str, key: object) -> str:
 
 
 def _outline(tensor: torch.Tensor) -> object:
-    version = tensor.is_inference() or tensor._version
+    version = torch_compat.version_of(tensor)
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return version
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with torch_compat.without_torch_dispatch(), torch_compat.without_torch_function():
         is_cheap = tensor.is_cpu and tensor.nbytes <= CHECKED_BYTES
         contents = zlib.crc32(bytes_of(tensor)) if is_cheap else tensor.data_ptr()
     return version, tensor.requires_grad, tensor.shape, tensor.dtype, contents

@@ -39,7 +39,9 @@ def without_repeats(ops: Iterable[Op], written: Collection[str], distinct: Colle
                 continue
             first = earlier.setdefault(msgspec.msgpack.encode((op.target, op.args, op.chunk, op.owners)), op)
             if first is not op:
-                replaced.update((value.name, same) for value, same in zip(op.results, first.results))
+                replaced.update(
+                    (value.name, same) for value, same in zip(op.results, first.results, strict=False)
+                )
                 continue
         kept.append(op)
     return kept

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from meshwright import torch_compat
 from meshwright.capture.patching import replaced
+from meshwright.sharding.op import operator_name, overload_name
 from meshwright.sharding.rules.losses import CLASS_LOSSES, ELEMENTWISE_LOSSES
 
 _NONE, _MEAN = 0, 1
@@ -20,17 +21,17 @@ _NONE, _MEAN = 0, 1
 
 def with_plain_sums(operator: Any, named: dict[str, Any], spreads_batch: bool) -> Callable[[], Any] | None:
     """What computes the same as this call, if it is one of those."""
-    if operator.namespace != "aten" or operator._overloadname != "default":
+    if operator.namespace != "aten" or overload_name(operator) != "default":
         return None
-    if operator._opname == "batch_norm" and named["training"] and spreads_batch:
+    if operator_name(operator) == "batch_norm" and named["training"] and spreads_batch:
         return functools.partial(_batch_norm, **named)
-    if operator._opname == "broadcast_tensors":  # the losses call it first
+    if operator_name(operator) == "broadcast_tensors":  # the losses call it first
         shape = torch.broadcast_shapes(*(each.shape for each in named["tensors"]))
         return lambda: [each.expand(shape) for each in named["tensors"]]
     if named.get("reduction") == _NONE:
         return None
-    has_classes = operator._opname in CLASS_LOSSES and not named["target"].is_floating_point()
-    if operator._opname in ELEMENTWISE_LOSSES or (has_classes and named.get("weight") is None):
+    has_classes = operator_name(operator) in CLASS_LOSSES and not named["target"].is_floating_point()
+    if operator_name(operator) in ELEMENTWISE_LOSSES or (has_classes and named.get("weight") is None):
         return functools.partial(_loss, operator, named, has_classes)
     return None
 
@@ -40,7 +41,7 @@ def cumulative_averages(module: torch.nn.Module, note: Callable[[], None]) -> It
     """With `momentum=None`, batch norm reads its count into Python, where a graph would freeze it."""
 
     def forward(norm: Any, input: Any) -> Any:
-        norm._check_input_dim(input)
+        torch_compat.check_batch_norm_input(norm, input)
         note()
         momentum = 1 / norm.num_batches_tracked.add_(1).to(norm.running_mean.dtype)
         return _batch_norm(
@@ -50,7 +51,7 @@ def cumulative_averages(module: torch.nn.Module, note: Callable[[], None]) -> It
     norms = [
         each
         for each in module.modules()
-        if getattr(inspect.unwrap(each.forward), "__func__", None) is _BatchNorm.forward
+        if getattr(inspect.unwrap(each.forward), "__func__", None) is torch_compat.BATCH_NORM_FORWARD
         and (each.training and each.track_running_stats and each.momentum is None)
     ]
     with contextlib.ExitStack() as stack:

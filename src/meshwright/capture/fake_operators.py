@@ -12,11 +12,11 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
 
+from meshwright import torch_compat
 from meshwright.capture.operators import as_list, fake_result
 from meshwright.capture.symbolic import SYMBOLIC, Symbols
+from meshwright.torch_compat import FakeTensor, FakeTensorMode
 
 CPU = torch.device("cpu")
 
@@ -29,11 +29,11 @@ class Fakes:
         self._known: dict[Hashable, tuple[Any, list[int | None]]] = {}
 
     def empty(self, shape: Any, dtype: torch.dtype) -> torch.Tensor:
-        with _disable_current_modes():
+        with torch_compat.without_dispatch_modes():
             return FakeTensor(self.mode, torch.empty(shape, dtype=dtype, device="meta"), CPU)
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
-        with _disable_current_modes():
+        with torch_compat.without_dispatch_modes():
             return FakeTensor(self.mode, _meta_like(tensor), CPU)
 
     def run(
@@ -43,7 +43,7 @@ class Fakes:
         key = (operator, *((name, _key(arg)) for name, arg in named.items()))
         if key in self._known:
             shapes, aliases = self._known[key]
-            with torch._C._DisableTorchDispatch():
+            with torch_compat.without_torch_dispatch():
                 fresh = [
                     inputs[m] if isinstance(m, int) else FakeTensor(self.mode, m, CPU)
                     for m in as_list(shapes)
@@ -55,7 +55,7 @@ class Fakes:
         is_repeatable = outputs and torch.Tag.inplace_view not in operator.tags
         if is_repeatable and all(map(self._is_settled, outputs)):
             same = [next((i for i, each in enumerate(inputs) if each is output), None) for output in outputs]
-            shapes = [_meta_like(output) if i is None else i for output, i in zip(outputs, same)]
+            shapes = [_meta_like(output) if i is None else i for output, i in zip(outputs, same, strict=True)]
             self._known[key] = (shapes if isinstance(result, list | tuple) else shapes[0], aliases)
         return result, aliases
 
@@ -76,7 +76,7 @@ def _keep_cuda_stand_in_alive() -> None:
 
     def hold() -> None:
         try:
-            torch._C._ensureCUDADeviceGuardSet()
+            torch_compat.install_cuda_device_guard()
         finally:
             installed.set()
         threading.Event().wait()
@@ -90,16 +90,16 @@ def _key(arg: Any) -> tuple[Any, ...]:
         return (_key(arg.shape), _key(arg.stride()), arg.dtype)
     if isinstance(arg, list | tuple):
         return tuple(map(_key, arg))
-    return (type(arg), arg.node._expr if isinstance(arg, SYMBOLIC) else arg)
+    return (type(arg), torch_compat.expression_of(arg) if isinstance(arg, SYMBOLIC) else arg)
 
 
 def _meta_like(fake: torch.Tensor) -> torch.Tensor:
-    with _disable_current_modes():
+    with torch_compat.without_dispatch_modes():
         return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="meta")
 
 
 def _shared_with(output: Any, fakes: list[torch.Tensor]) -> int | None:
     if not isinstance(output, torch.Tensor):
         return None
-    storage = output.untyped_storage()._cdata
-    return next((index for index, fake in enumerate(fakes) if fake.untyped_storage()._cdata == storage), None)
+    storage = output.untyped_storage()
+    return next((index for index, fake in enumerate(fakes) if fake.untyped_storage() is storage), None)

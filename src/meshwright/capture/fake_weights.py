@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.object_kinds import SHARD
 from meshwright.capture.recorder import Recorder, Tensor
 from meshwright.sharding.sizes import Shape
@@ -33,7 +33,7 @@ def fake_weights(
             recorder.stand_in(originals.get(name, tensor), fake)
         fakes |= own
         recorded.append([recorder.tensor(fake) for fake in own.values()])
-    tables: list[Any] = [table for each in module.modules() for table in (each._parameters, each._buffers)]
+    tables: list[Any] = [table for each in module.modules() for table in torch_compat.weight_tables(each)]
     before = [dict(table.items()) for table in tables]
     for table in tables:
         table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
@@ -41,7 +41,7 @@ def fake_weights(
         refresh_recurrent_layers(module)
         yield recorded
     finally:
-        for table, real in zip(tables, before):
+        for table, real in zip(tables, before, strict=True):
             table.update(real)
         refresh_recurrent_layers(module)
 
@@ -51,7 +51,7 @@ def _like(fake: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
     vars(fake).update({name: each for name, each in vars(real).items() if not hasattr(fake, name)})
     vars(fake).pop(SHARD, None)
     if isinstance(real, torch.nn.Parameter):
-        vars(fake)["_is_param"] = True
+        vars(fake)[torch_compat.IS_PARAMETER] = True
     return fake
 
 
@@ -59,6 +59,4 @@ def refresh_recurrent_layers(module: torch.nn.Module) -> None:
     """They keep a list of their weights, and would otherwise renew it in the middle of `forward`."""
     for part in module.modules():
         if isinstance(part, torch.nn.RNNBase):
-            weights = [dict.get(part._parameters, name) for name in part._flat_weights_names]
-            refs = [each if each is None else weakref.ref(each) for each in weights]
-            part._flat_weights[:], part._flat_weight_refs[:] = weights, refs
+            torch_compat.refresh_flat_weights(part)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from meshwright import torch_compat
+
 _NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 _ENTRY = str(Path(__file__).with_name("trace.py"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -37,7 +39,7 @@ def location(module_paths: Mapping[int, str], start: types.FrameType | None = No
             line = f"{os.path.basename(filename)}:{number}"
         elif not in_layer and frame.f_code.co_name == "forward":
             in_layer = f"{os.path.basename(filename)}:{number}"
-        if module is None and frame.f_code.co_name == "_call_impl":
+        if module is None and frame.f_code.co_name == torch_compat.MODULE_CALL:
             module = module_paths.get(id(frame.f_locals.get("self")))
         if line and module is not None:
             break

@@ -178,8 +178,8 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
     def sizes_in(self, shapes: Sequence[Shape], counters: Sequence[int]) -> dict[int, int] | None:
         """The value of each symbol in a call of this kind, or None if this graph does not serve its sizes."""
         sizes: dict[int, Any] = {}
-        for given, shape in zip((*self.given, self.counters), (*shapes, counters)):
-            for expected, size in zip(given, shape):
+        for given, shape in zip((*self.given, self.counters), (*shapes, counters), strict=True):
+            for expected, size in zip(given, shape, strict=True):
                 if size != (
                     sizes.setdefault(expected.number, size) if isinstance(expected, Symbol) else expected
                 ):

@@ -10,9 +10,9 @@ import types
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from meshwright import torch_compat
 from meshwright.capture.frames import is_users, location
 from meshwright.capture.object_kinds import is_constant, is_foundation
 from meshwright.capture.tied_weights import overlap
@@ -22,11 +22,7 @@ NEEDS_VALUES = (
     "needs a tensor's values to decide what to do. To capture it, use torch.where or a mask, pass the "
     "decision in as an argument, or wrap that part in a custom operator (torch.library.custom_op)"
 )
-_NEEDING_VALUES = (
-    GuardOnDataDependentSymNode,
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-)
+_NEEDING_VALUES = (GuardOnDataDependentSymNode, *torch_compat.DATA_DEPENDENT_ERRORS)
 _OF_FAKES = (TypeError, RuntimeError, AssertionError, ValueError)
 _UNSUPPORTED = re.compile(r"(?i)\b(fake|meta\b|symbolic|Unsupported\w+Exception|NotImplementedError)")
 
@@ -109,7 +105,7 @@ def _is_about_fakes(error: BaseException, is_operators: bool) -> bool:
     if is_operators:
         return bool(_UNSUPPORTED.search(_summary(error)))
     last = traceback.extract_tb(error.__traceback__)[-1]
-    is_raised = (last.line or "").startswith("raise") and "_functorch" not in last.filename
+    is_raised = (last.line or "").startswith("raise") and not torch_compat.is_functorch_file(last.filename)
     return isinstance(error, RuntimeError) and (not is_raised or bool(_UNSUPPORTED.search(str(error))))
 
 
@@ -135,15 +131,14 @@ def _summary(error: BaseException) -> str:
 
 def backward_hooks(module: torch.nn.Module, path: str) -> list[tuple[str, CaptureError]]:
     """A module's own hooks run when it is called, so they stand in the way of its parent's graph."""
-    scope = torch.nn.modules.module
-    is_global = scope._global_backward_hooks or scope._global_backward_pre_hooks
+    is_global = torch_compat.global_hooks().in_backward
     return [
         (
             name.rpartition(".")[0],
             CaptureError(f"{name} has a hook for the backward pass, which a graph would drop."),
         )
         for name, part in module.named_modules(prefix=path)
-        if part is not module and (is_global or part._backward_hooks or part._backward_pre_hooks)
+        if part is not module and (is_global or torch_compat.hooks_of(part).in_backward)
     ]
 
 

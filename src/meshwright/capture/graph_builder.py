@@ -58,7 +58,7 @@ class Recording:
         needed.difference_update(tensors_in(output for call in calls for output in call.outputs))
         sources = {*self.examples, *(tensor.name for tensor in self.recorder.literals)}
         convert, sizes = _Converter(self.recorder.symbols), self.recorder.symbols.sizes
-        ops = tuple(convert.op(call, False) for call in reversed(calls))
+        ops = tuple(convert.op(call, has_side_effects=False) for call in reversed(calls))
         sizes_known = all(
             each.number in sizes for op in ops for leaf in op.leaves() for each in symbols(leaf)
         )
@@ -89,7 +89,7 @@ def assemble(
     ops = [canonical(convert.op(call, call in has_side_effects)) for call in calls]
     ops = [
         op.replace(aliased=aliased_slots(call, op)) if op.has_side_effects else op
-        for call, op in zip(calls, ops)
+        for call, op in zip(calls, ops, strict=True)
     ]
     ops = merge_slices(without_unused(without_repeats(ops, written, distinct), graph_outputs))
     return Graph(

@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from meshwright import torch_compat
 from meshwright.capture.fake_operators import CPU
 from meshwright.capture.operators import as_list, is_dropout, is_random
 from meshwright.sharding.op import from_name, name_of, resolve
+from meshwright.torch_compat import TorchDispatchMode
 
 _SIGNATURE = "(str target, str arguments, Tensor[] tensors, SymInt[] sizes, Device device) -> Tensor[]"
 _LIBRARY = torch.library.Library("meshwright", "FRAGMENT")
@@ -66,8 +67,8 @@ class HostWork(TorchDispatchMode):
         kwargs = kwargs or {}
         if not self._on_host:
             return operator(*args, **kwargs)
-        schema = operator._schema
-        named = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
+        schema = torch_compat.schema_of(operator)
+        named = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
         draws = is_random(operator, named) and not (self._splits_dropout and is_dropout(operator))
         is_custom = operator.namespace not in ("aten", "prim") and not schema.is_mutable
         gives_tensors = all(str(each.type) == "Tensor" for each in schema.returns)

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.fingerprint import closure_of
-from meshwright.capture.tied_weights import is_wrapper
 from meshwright.errors import CaptureError
+from meshwright.torch_compat import is_wrapper
 
 _UNCOPYABLE = (TypeError, RuntimeError)
 
@@ -31,7 +32,7 @@ def _alias(tensor: torch.Tensor) -> torch.Tensor:
     if is_wrapper(tensor):
         return tensor
     with torch.inference_mode(tensor.is_inference()):
-        alias = torch.Tensor._make_subclass(type(tensor), tensor.detach(), tensor.requires_grad)
+        alias = torch_compat.make_subclass(type(tensor), tensor.detach(), tensor.requires_grad)
     vars(alias).update(vars(tensor))
     return alias
 
@@ -71,10 +72,10 @@ def _rebind_within(container: Any, memo: dict[int, Any]) -> None:
             memo.get(id(each), each) if isinstance(each, torch.nn.Module | torch.nn.Parameter) else each
             for each in contents
         ]
-        if any(each is not same for each, same in zip(contents, copies)):
+        if any(each is not same for each, same in zip(contents, copies, strict=True)):
             cells = tuple(
                 cell if each is same else types.CellType(same)
-                for cell, each, same in zip(old.__closure__ or (), contents, copies)
+                for cell, each, same in zip(old.__closure__ or (), contents, copies, strict=True)
             )
             new = container[key] = types.FunctionType(
                 old.__code__, old.__globals__, old.__name__, old.__defaults__, cells

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from meshwright import torch_compat
 from meshwright.capture.recorder import Call, Tensor
-from meshwright.sharding.op import Op
+from meshwright.sharding.op import Op, operator_name, overload_name
 
 aten = torch.ops.aten
 
@@ -42,7 +43,7 @@ def settle_writes(
 
     shared, trains = set(), any(tensor.learns for tensor in sources)
     for index, call in enumerate(calls):
-        if call.operator._opname == "as_strided":  # it reads memory that its argument may not cover
+        if operator_name(call.operator) == "as_strided":  # it reads memory that its argument may not cover
             shared.add(call.args["self"].root)
         for tensor in call.writes:
             observed = any(made < index < last_use.get(alias, -1) for made, alias in aliases[tensor.root])
@@ -93,7 +94,7 @@ def _draws_whole(call: Call) -> bool:
 
 def _read_copy(call: Call, shared: Collection[Tensor]) -> list[Call]:
     """A reshape that copies the whole tensor may give a view of a shard, which a later write would change."""
-    may_alias = any(each.alias_info for each in call.operator._schema.returns)
+    may_alias = any(each.alias_info for each in torch_compat.schema_of(call.operator).returns)
     dtypes = {tensor.dtype for tensor in tensors_in(call.outputs)}
     source = next(tensors_in(call.args.values()), None)
     if not may_alias or source is None or source.root not in shared or source.dtype not in dtypes:
@@ -143,13 +144,15 @@ def _as_copy(call: Call) -> Call | None:
 
 def _functional(call: Call) -> Any:
     """The operator that returns what `call` writes, if there is one that takes the same arguments."""
-    name, overload = call.operator._opname, call.operator._overloadname
+    name, overload = operator_name(call.operator), overload_name(call.operator)
     if call.operator.namespace != "aten" or not name.endswith("_") or call.writes != [call.args.get("self")]:
         return None
     operator = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
     if operator is None or _draws_whole(call):
         return None
-    names = [[each.name for each in side._schema.arguments] for side in (operator, call.operator)]
+    names = [
+        [each.name for each in torch_compat.schema_of(side).arguments] for side in (operator, call.operator)
+    ]
     # A write casts to its target's dtype, where the functional operator would promote.
     dtypes = {tensor.dtype for tensor in tensors_in(call.args.values())}
     is_comparison = name.startswith(

@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from meshwright import torch_compat
 from meshwright.devices.registry import all_vendors
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ _CONSTANTS = (
     *(enum.Enum, re.Pattern, decimal.Decimal, datetime.date, datetime.timedelta, datetime.time),
     *(operator.itemgetter, operator.attrgetter, operator.methodcaller, np.generic, np.dtype),
     *(types.CodeType, types.GenericAlias, types.UnionType, typing.TypeVar, logging.Logger),
-    *(_thread.LockType, _thread.RLock, torch._ops.OpOverload, torch._ops.OpOverloadPacket),
+    *(_thread.LockType, _thread.RLock, torch_compat.OpOverload, torch_compat.OpOverloadPacket),
 )
 _TRANSPARENT = {
     *(object, types.SimpleNamespace, typing.Generic, BaseException, Exception),

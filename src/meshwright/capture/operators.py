@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 
+from meshwright import torch_compat
 from meshwright.errors import CaptureError
+from meshwright.sharding.op import operator_name, overload_name
 
 aten = torch.ops.aten
 
@@ -39,12 +40,14 @@ def fake_result(operator: Any, named: dict[str, Any], positional: int) -> Any:
     if operator is aten.histc.default:
         # Fakes are CPU tensors to torch, and accelerators also count whole numbers.
         return named["self"].new_empty(named.get("bins", 100))
-    if operator._opname in _CLASS_LOSSES and named.get("reduction") == 0:
+    if operator_name(operator) in _CLASS_LOSSES and named.get("reduction") == 0:
         # With symbolic sizes, torch's gives a scalar.
         scores = named["self"]
         return scores.new_empty(scores.shape[:1] + scores.shape[2:] if scores.ndim > 1 else ())
     items = list(named.items())
-    with enable_python_dispatcher():  # many shape functions take symbolic sizes only in their Python form
+    with (
+        torch_compat.with_python_dispatcher()
+    ):  # many shape functions take symbolic sizes only in their Python form
         return operator(*(arg for _, arg in items[:positional]), **dict(items[positional:]))
 
 
@@ -53,8 +56,12 @@ def as_list(result: Any) -> list[Any]:
 
 
 def written_by(operator: Any, named: dict[str, Any]) -> list[torch.Tensor]:
-    names = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
-    if named.get(_UPDATES_STATISTICS.get(operator._opname, "")):  # their schemas do not say so
+    names = [
+        each.name
+        for each in torch_compat.schema_of(operator).arguments
+        if each.alias_info and each.alias_info.is_write
+    ]
+    if named.get(_UPDATES_STATISTICS.get(operator_name(operator), "")):  # their schemas do not say so
         names += ["running_mean", "running_var"]
     return [leaf for name in names for leaf in as_list(named.get(name))]
 
@@ -69,27 +76,30 @@ def is_random(operator: Any, named: dict[str, Any]) -> bool:
 
 def with_values(operator: Any, tensors: list[Any]) -> list[Any]:
     """Those of its tensors that it takes more from than a shape or a dtype."""
-    name = operator._opname
+    name = operator_name(operator)
     if name.startswith("new_") or name.endswith("_like"):
         return []
     return tensors[:1] if name in ("expand_as", "view_as", "reshape_as", "type_as", "to") else tensors
 
 
 def is_dropout(operator: Any) -> bool:
-    return operator._opname in DROPOUTS or operator is aten.scaled_dot_product_attention.default
+    return operator_name(operator) in DROPOUTS or operator is aten.scaled_dot_product_attention.default
 
 
 def may_fail_on_values(operator: Any) -> bool:
     """Whether it can raise an error on real tensors after it has taken fakes of their shapes."""
     is_custom = operator.namespace not in ("aten", "prim", "profiler", "meshwright")
-    return is_custom or bool(_CHECKS_VALUES.match(operator._opname))
+    return is_custom or bool(_CHECKS_VALUES.match(operator_name(operator)))
 
 
 def by_shape(operator: Any, named: dict[str, Any]) -> Callable[[], Any] | None:
     """`randn_like` and its like need no values, so that the tensor is neither gathered nor waited for."""
-    if operator._opname not in _DRAWS_LIKE or named.get("memory_format") not in (None, torch.preserve_format):
+    if operator_name(operator) not in _DRAWS_LIKE or named.get("memory_format") not in (
+        None,
+        torch.preserve_format,
+    ):
         return None
-    like, (make, fill) = named["self"], _DRAWS_LIKE[operator._opname]
+    like, (make, fill) = named["self"], _DRAWS_LIKE[operator_name(operator)]
     dtype = named.get("dtype") or like.dtype
     if like.is_contiguous():
         return lambda: getattr(aten, make).default(like.shape, dtype=dtype, device=like.device)
@@ -99,17 +109,17 @@ def by_shape(operator: Any, named: dict[str, Any]) -> Callable[[], Any] | None:
 
 def functional_view(operator: Any, line: str) -> Any:
     """`unsqueeze` for `unsqueeze_`: the Python object then stands for the view."""
-    name = operator._opname.removesuffix("_")
+    name = operator_name(operator).removesuffix("_")
     if name not in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims"):
         raise CaptureError(
-            f"{line}: {operator._opname} changes a tensor's storage. Make a new tensor instead."
+            f"{line}: {operator_name(operator)} changes a tensor's storage. Make a new tensor instead."
         )
-    overload = "int" if name == "transpose" else operator._overloadname
+    overload = "int" if name == "transpose" else overload_name(operator)
     return getattr(getattr(aten, name), overload)
 
 
 def check_squeeze(operator: Any, named: dict[str, Any], line: str) -> None:
-    if operator._opname in ("squeeze", "squeeze_") and named["self"].ndim:
+    if operator_name(operator) in ("squeeze", "squeeze_") and named["self"].ndim:
         shape = named["self"].shape
         sizes = [shape[dim] for dim in as_list(named.get("dim"))] or shape
         if any(isinstance(size, torch.SymInt) and size.node.hint is None for size in sizes):

@@ -25,7 +25,7 @@ def bound_arguments(
             names += (
                 [f"{parameter.name}.{index}" for index in range(len(args))] if is_rest else [parameter.name]
             )
-    return {**dict(zip(names, args)), **kwargs}
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def pin(

@@ -17,15 +17,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves
 
+from meshwright import torch_compat
 from meshwright.capture.fingerprint import is_installed
 from meshwright.capture.graph_breaks import GraphBreaks
 from meshwright.capture.object_kinds import is_foundation, is_repeatable
 from meshwright.capture.patching import replaced
 from meshwright.capture.snapshot import Snapshot
 from meshwright.capture.source_lines import Line, catches_errors, lines_of
+from meshwright.torch_compat import FakeTensor, tree_leaves
 
 _Tracer = Callable[[types.FrameType, str, Any], Any]
 _BY_ANY_NAME = frozenset({"getattr", "vars", "__dict__"})
@@ -165,7 +165,7 @@ class ReadTracer:
                 self.snapshot.watch_variable(name)
         elif frame.f_locals.get("a") is None and self._frames:
             self.graph_breaks.refuse(
-                "makes a generator without a seed, which a graph would do only once", True
+                "makes a generator without a seed, which a graph would do only once", may_go_on=True
             )
 
     def _on_import(self, frame: types.FrameType, event: str, arg: Any) -> _Tracer:
@@ -207,7 +207,9 @@ class ReadTracer:
             else:
                 self.reads.chains[id(scope), chain] = scope
         if "is_inference_mode_enabled" in line.names:
-            self.graph_breaks.refuse("asks for inference mode, which capture itself switches on", True)
+            self.graph_breaks.refuse(
+                "asks for inference mode, which capture itself switches on", may_go_on=True
+            )
         self.asks_grad_mode |= ("is_grad_enabled",) in line.globals
         self._list_suspects()
 
@@ -224,7 +226,7 @@ class ReadTracer:
         self.classified += (fakes := [each for each in subjects if isinstance(each, FakeTensor)])
         asks_exactly = ("type",) in line.globals or "__class__" in line.names
         if fakes or (asks_exactly and not line.names.isdisjoint(("Tensor", "Parameter"))):
-            self.graph_breaks.refuse("asks for a tensor's class, and capture uses stand-ins", True)
+            self.graph_breaks.refuse("asks for a tensor's class, and capture uses stand-ins", may_go_on=True)
         if self.has_symbols and is_users and not _NUMBERS.isdisjoint(line.names):
             named = [frame.f_locals.get(name) for name in line.names]
             # A `match` has its subject on another line.
@@ -238,7 +240,9 @@ def _value_of(frame: types.FrameType, chain: tuple[str, ...]) -> object:
     value = frame.f_locals.get(chain[0])
     for name in chain[1:]:
         tables = (
-            (value._parameters, value._buffers, value._modules) if isinstance(value, torch.nn.Module) else ()
+            (*torch_compat.weight_tables(value), torch_compat.child_table(value))
+            if isinstance(value, torch.nn.Module)
+            else ()
         )
         value = next((dict.get(table, name) for table in tables if name in table), None)
     return value

@@ -11,14 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    _get_current_dispatch_mode_stack,
-)
-from torch.utils._pytree import tree_map_only
 
+from meshwright import torch_compat
 from meshwright.capture.decompositions import with_plain_sums
 from meshwright.capture.fake_operators import CPU, Fakes
 from meshwright.capture.frames import location
@@ -41,6 +35,8 @@ from meshwright.capture.symbolic import SYMBOLIC, Symbols
 from meshwright.errors import CaptureError
 from meshwright.sharding.annotation import Annotation
 from meshwright.sharding.mesh import Mesh
+from meshwright.sharding.op import operator_name
+from meshwright.torch_compat import FakeTensor, TorchDispatchMode, tree_map_only
 
 aten = torch.ops.aten
 _IDENTITIES = {aten.detach_.default, aten.requires_grad_.default}
@@ -146,7 +142,8 @@ class Recorder(TorchDispatchMode):
             [self.tensor(each).sources for each in results],
         )
         outputs = [
-            self._remember(fake, self._new_name(operator), None, own) for fake, own in zip(fakes, sources)
+            self._remember(fake, self._new_name(operator), None, own)
+            for fake, own in zip(fakes, sources, strict=True)
         ]
         for output in outputs:
             output.learns = output.dtype.is_floating_point and any(each.learns for each in args["tensors"])
@@ -198,7 +195,7 @@ class Recorder(TorchDispatchMode):
                 return self._alias(aten.detach.default, args[0], operator is not aten.detach.default)
             return args[0]
         if operator is aten.is_nonzero.default or (operator in _ITEMS and args[0].dtype == torch.bool):
-            with _disable_current_modes():
+            with torch_compat.without_dispatch_modes():
                 condition = self.tensor(args[0])
                 truth = False if self._has_no_chance(condition) else self.decide(condition)
             if truth is not None:
@@ -207,15 +204,17 @@ class Recorder(TorchDispatchMode):
             dtype = torch.bool if operator is aten.is_nonzero.default else args[0].dtype
             return self.guess(self.line(), dtype)
         if may_fail_on_values(operator) and self.reach.would_catch():
-            self.graph_breaks.refuse(f"would catch a failure of {operator._opname}, and a graph cannot", True)
+            self.graph_breaks.refuse(
+                f"would catch a failure of {operator_name(operator)}, and a graph cannot", may_go_on=True
+            )
         if operator is aten.lift_fresh.default:
             operator = aten.clone.default
-        schema = operator._schema
-        named = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
+        schema = torch_compat.schema_of(operator)
+        named = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
         if named.get("generator") is not None:
-            self.graph_breaks.refuse("draws from a generator of its own", True)
+            self.graph_breaks.refuse("draws from a generator of its own", may_go_on=True)
             named["generator"] = None
-        if operator._opname in DROPOUTS and not (named["train"] and named["p"]):
+        if operator_name(operator) in DROPOUTS and not (named["train"] and named["p"]):
             return args[0]
         if operator is aten.embedding.default and named.get("sparse"):
             named["sparse"] = self.tensor(named["weight"]).learns
@@ -254,7 +253,7 @@ class Recorder(TorchDispatchMode):
         for tensor in call.writes:
             tensor.root.sources |= sources
         bases = [None if alias is None else self.tensor(fakes[alias]).root for alias in aliases]
-        for index, (output, base) in enumerate(zip(as_list(result), bases)):
+        for index, (output, base) in enumerate(zip(as_list(result), bases, strict=False)):
             if isinstance(output, torch.Tensor):
                 call.outputs.append(self._remember(output, self._new_name(operator), base, sources))
                 call.outputs[-1].learns = learns and (output.is_floating_point() or output.is_complex())
@@ -320,7 +319,7 @@ class Recorder(TorchDispatchMode):
                 )
             fake = self.source(f"literal:{len(self.literals)}", tensor.shape, tensor.dtype, None)
             self.stand_in(tensor, fake)
-            with _disable_current_modes():
+            with torch_compat.without_dispatch_modes():
                 self.literals[self.tensor(fake)] = Literal.of(self.tensor(fake).name, tensor)
             self.frozen.append((tensor, self.literals[self.tensor(fake)]))
         return self._fakes_of_real[id(tensor)][1]
@@ -334,7 +333,7 @@ class Recorder(TorchDispatchMode):
 
     def _new_name(self, operator: Any) -> str:
         self._count += 1
-        return f"{operator._opname.strip('_')}:{self._count}"
+        return f"{operator_name(operator).strip('_')}:{self._count}"
 
     def _location(self) -> tuple[str, str]:
         module, line = location(self._module_paths)
@@ -343,7 +342,7 @@ class Recorder(TorchDispatchMode):
 
 def current_recorder() -> Recorder | None:
     """That of this thread, while the model's code runs. None while the recorder itself is at work."""
-    return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder)), None)
+    return next((mode for mode in torch_compat.dispatch_modes() if isinstance(mode, Recorder)), None)
 
 
 def _leaves(named: dict[str, Any]) -> list[Any]:

@@ -22,17 +22,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
+from meshwright import torch_compat
 from meshwright.capture import object_kinds
 from meshwright.capture.change_detection import ABSENT, CHECKED_BYTES, Change, ChangeDetector
 from meshwright.capture.fingerprint import is_installed
 from meshwright.capture.object_kinds import INTERNAL, SHARD, is_ambient, is_constant, is_foundation
+from meshwright.torch_compat import FakeTensor
 
 _TORCHS = frozenset(vars(torch.nn.Module()))
 """torch's own code uses these attributes of a module, and it is not followed."""
 _CONTAINERS = (dict, collections.OrderedDict, list, set)
-_SCOPES_OF_WEIGHTS = ("_modules", "_parameters", "_buffers")
+_SCOPES_OF_WEIGHTS = (torch_compat.CHILD_TABLE, *torch_compat.WEIGHT_TABLES)
 
 
 class Snapshot:
@@ -261,7 +262,7 @@ class Snapshot:
                 if isinstance(item, threading.local)
                 else object.__getattribute__(item, "__dict__")
             )
-            self._holders[id(table)].append("_modules" if is_module else id(item))
+            self._holders[id(table)].append(torch_compat.CHILD_TABLE if is_module else id(item))
             self._visit_table(table, path, id(item) if is_closed else None)
         for name in object_kinds.slots_of(kind):
             value = self.probes.add_attribute(f"{path}.{name}", item, name)
@@ -288,13 +289,13 @@ class Snapshot:
             self._hold(id(function), path, getattr(function, "__wrapped__", None))
             return
         code = self.probes.add_attribute(function.__name__, function, "__code__")
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if cell != types.CellType():
                 self._holders[id(cell)].append(name)
                 self._pending.append((self.probes.add_attribute(name, cell, "cell_contents"), name, name))
         self.probes.add_attribute(function.__name__, function, "__defaults__")
         names = code.co_varnames[: code.co_argcount]
-        defaults = dict(zip(reversed(names), reversed(function.__defaults__ or ())))
+        defaults = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
         self._pending += [
             (each, name, name) for name, each in (defaults | (function.__kwdefaults__ or {})).items()
         ]

@@ -7,9 +7,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from meshwright import torch_compat
 from meshwright.errors import CaptureError
 from meshwright.sharding.sizes import Expr, Symbol, product
 
@@ -66,7 +66,7 @@ class Symbols:
         if size < 2 or self._fixed:
             return size
         if (size, role) not in self._by_role:
-            source = ConstantSource(f"size{len(self._by_role)}")
+            source = torch_compat.size_source(f"size{len(self._by_role)}")
             symbol = self.env.create_symbol(size, source, DimDynamic.DYNAMIC)
             self._of_arguments.append(symbol)
             self.sizes[self.name(symbol).number] = size
@@ -78,20 +78,20 @@ class Symbols:
 
     def unnamed(self, size: Any) -> sympy.Symbol | None:
         """The new symbol that `size` is, if an operator has just made it up from a tensor's values."""
-        expr = size.node._expr if isinstance(size, SYMBOLIC) else None
+        expr = torch_compat.expression_of(size) if isinstance(size, SYMBOLIC) else None
         return expr if isinstance(expr, sympy.Symbol) and expr not in self._ours else None
 
     def as_given(self, size: Any) -> Symbol | int:
         """The symbol that was made for an argument's size."""
-        return self._ours[size.node._expr] if isinstance(size, torch.SymInt) else int(size)
+        return self._ours[torch_compat.expression_of(size)] if isinstance(size, torch.SymInt) else int(size)
 
     def translate(self, size: Any) -> Any:
         """In terms of what is known so far about the sizes that the model fixes or equates."""
         if not isinstance(size, SYMBOLIC):
             return size
-        key = (size.node._expr, len(self.env.replacements))
+        key = (torch_compat.expression_of(size), len(self.env.replacements))
         if key not in self._translated:
-            settled = self._settle(size.node._expr)
+            settled = self._settle(torch_compat.expression_of(size))
             is_sum = isinstance(size, torch.SymInt) and settled.is_Add
             self._translated[key] = self._convert(sympy.factor(settled) if is_sum else settled)
         return self._translated[key]
@@ -113,7 +113,7 @@ class Symbols:
                 if (
                     right.is_Number
                     and (left.is_Mul or left.is_Symbol)
-                    and size.node._expr in left.free_symbols
+                    and torch_compat.expression_of(size) in left.free_symbols
                 ):
                     int(size)
 

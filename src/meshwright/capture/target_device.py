@@ -14,11 +14,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _device
-from torch.utils._pytree import tree_leaves
 
+from meshwright import torch_compat
 from meshwright.capture.autocast import Autocast, autocast_state, known_to_autocast
 from meshwright.capture.device_names import AbsentDevice, device_of_type, type_of
 from meshwright.capture.fake_operators import CPU
@@ -26,6 +24,7 @@ from meshwright.capture.frames import is_users
 from meshwright.capture.host_operators import HostWork
 from meshwright.capture.patching import replaced
 from meshwright.capture.recorder import Recorder, Tensor, current_recorder
+from meshwright.torch_compat import FakeTensor, tree_leaves
 
 _AMP = inspect.getfile(torch.autocast)
 """`custom_fwd` casts the tensors that are on its device."""
@@ -49,7 +48,7 @@ class Target(TorchFunctionMode):
             stack.enter_context(autocast_state("cpu", None))
             stack.enter_context(autocast_state(self._autocast.device_type, autocast))
             if self.device != CPU:
-                stack.enter_context(torch._C._EnableTorchFunction())
+                stack.enter_context(torch_compat.with_torch_function())
                 stack.enter_context(known_to_autocast(self.device.type))
                 for name, member in self._members().items():
                     stack.enter_context(replaced(FakeTensor, name, member))
@@ -84,10 +83,10 @@ class Target(TorchFunctionMode):
         elif tensors:
             on_host = all(map(self.is_on_host, tensors))
         else:
-            on_host = type_of(_device.CURRENT_DEVICE or CPU) == "cpu"
+            on_host = type_of(torch_compat.default_device() or CPU) == "cpu"
         with self._autocast.during_call(on_host), self._host_work.during_call(on_host):
             result = func(*args, **kwargs)
-        return self._placed(result, tensors, on_host, named is not None)
+        return self._placed(result, tensors, on_host=on_host, is_named=named is not None)
 
     def _destination(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool | None]:
         """Puts the CPU for the device that a call names, and says whether that was the host."""

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from meshwright.capture.fingerprint import is_installed
 from meshwright.capture.frames import is_users
@@ -19,6 +18,7 @@ from meshwright.capture.object_kinds import INTERNAL
 from meshwright.capture.patching import replaced
 from meshwright.capture.recorder import Recorder, current_recorder
 from meshwright.capture.source_lines import asks_alignment
+from meshwright.torch_compat import FakeTensor
 
 LEARNED = f"{INTERNAL}_learned"
 """Set on a parameter that was split for inference, if the original's needed a gradient."""
@@ -60,17 +60,21 @@ def answering(recorder: Recorder, flags: Mapping[str, bool]) -> Iterator[None]:
 
     def requires_grad_(tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
         if current_recorder() is recorder and flag_of(tensor) not in (None, requires_grad):
-            recorder.graph_breaks.refuse("changes whether an input or a weight needs a gradient", True)
+            recorder.graph_breaks.refuse(
+                "changes whether an input or a weight needs a gradient", may_go_on=True
+            )
         recorder.makes_learners |= requires_grad
         return torch.Tensor.requires_grad_(tensor, requires_grad)
 
     def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
         recorder.graph_breaks.refuse(
-            "assigns to `.data`, which a graph would drop. To capture it, use `copy_`", True
+            "assigns to `.data`, which a graph would drop. To capture it, use `copy_`", may_go_on=True
         )
 
     def hook(*_: Any) -> None:
-        recorder.graph_breaks.refuse("has a hook for the backward pass, which a graph would drop", True)
+        recorder.graph_breaks.refuse(
+            "has a hook for the backward pass, which a graph would drop", may_go_on=True
+        )
 
     def noticed(name: str, notice: Callable[[], object]) -> property:
         own = inspect.getattr_static(FakeTensor, name)
@@ -89,7 +93,7 @@ def answering(recorder: Recorder, flags: Mapping[str, bool]) -> Iterator[None]:
 
     def unknown(name: str) -> property:
         what = f"asks a tensor for `{name}`, which is known only when the model runs"
-        return noticed(name, lambda: recorder.graph_breaks.refuse(what, True))
+        return noticed(name, lambda: recorder.graph_breaks.refuse(what, may_go_on=True))
 
     def data_ptr(tensor: torch.Tensor) -> Callable[[], int]:
         if is_asked(tensor):

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 
 import torch
 
+from meshwright.torch_compat import is_wrapper
+
 
 def ties(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
     """Groups of names, in each of which a write to one tensor can show in another."""
@@ -40,22 +42,17 @@ def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
         return True
     # The columns of one matrix lie between each other without touching.
     taken = torch.zeros(max(end, other_end) // first.itemsize, dtype=torch.bool, device="cpu")
-    taken.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
+    taken.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(1)
     return bool(taken.as_strided(second.shape, second.stride(), second.storage_offset()).any())
-
-
-def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether it is of a class that runs its operators itself, and so may have no memory of its own."""
-    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
 
 
 def _storage(tensor: torch.Tensor) -> object:
     is_plain = tensor.layout == torch.strided and not (tensor.is_nested or is_wrapper(tensor))
-    return tensor.untyped_storage()._cdata if is_plain and tensor.numel() else None
+    return tensor.untyped_storage() if is_plain and tensor.numel() else None
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     """In bytes."""
     start = int(tensor.storage_offset())
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return start * tensor.itemsize, (start + last + 1) * tensor.itemsize

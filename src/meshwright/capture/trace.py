@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import operator
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,9 +10,8 @@ from typing import Any
 
 import msgspec
 import torch
-from torch._subclasses import fake_tensor
-from torch.utils._pytree import tree_leaves
 
+from meshwright import torch_compat
 from meshwright.capture.autograd_functions import keeping_backwards
 from meshwright.capture.call import Arguments
 from meshwright.capture.change_detection import Change
@@ -39,6 +37,7 @@ from meshwright.errors import CaptureError, ShardingError
 from meshwright.sharding.annotation import Spec
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.sizes import Shape
+from meshwright.torch_compat import tree_leaves
 
 _MOST_GUESSES = 10_000
 
@@ -79,7 +78,11 @@ class Trace:
         self._part = module.get_submodule(setting.part)
         self._paths = {id(each): path for path, each in module.named_modules()}
         self._recorder = recorder = Recorder(
-            self._paths, setting.mesh, setting.train, setting.fixed_sizes, setting.spreads_batch
+            self._paths,
+            setting.mesh,
+            train=setting.train,
+            fixed_sizes=setting.fixed_sizes,
+            spreads_batch=setting.spreads_batch,
         )
         self.graph_breaks = GraphBreaks(self._paths, setting.part, setting.first_guess is not None)
         recorder.device_type, recorder.part, recorder.graph_breaks = (
@@ -135,13 +138,13 @@ class Trace:
         inputs = [
             recorder.source(f"input:{index}", _symbolic(recorder, shape, layout), tensor.dtype, "input")
             for index, (tensor, shape, layout) in enumerate(
-                zip(arguments.tensors, arguments.whole_shapes(), arguments.layouts)
+                zip(arguments.tensors, arguments.whole_shapes(), arguments.layouts, strict=True)
             )
         ]
         counters = [recorder.symbols.of_argument(count, "counter") for count in arguments.counters]
         examples = {
             recorder.tensor(fake).name: real
-            for fake, real, layout in zip(inputs, arguments.tensors, arguments.layouts)
+            for fake, real, layout in zip(inputs, arguments.tensors, arguments.layouts, strict=True)
             if not (real.is_floating_point() or real.is_complex() or real.is_meta or layout)
         }
         tensors, kinds = [*map(recorder.tensor, inputs)], module_kinds(self._module)
@@ -156,9 +159,11 @@ class Trace:
         fakes = (*self._module.parameters(), *self._module.buffers(), *builder.leaves)
         unwatched = (*weights.values(), *setting.originals.values(), *fakes)
         roots = {".".join(filter(None, ("self", setting.part))): self._part, "forward": forward}
-        self.snapshot = Snapshot(roots | global_hooks(), unwatched)
+        self.snapshot = Snapshot(roots | torch_compat.global_hook_tables(), unwatched)
         # What was copied for the call may be written to. Only the rest of the arguments is watched.
-        shared = [each for each, own in zip(builder.objects, self._arguments.objects) if each is own]
+        shared = [
+            each for each, own in zip(builder.objects, self._arguments.objects, strict=False) if each is own
+        ]
         self.snapshot.add("an argument", *shared)
         self.snapshot.add("a weight", *(each for each in weights.values() if vars(each)))
         self._reads.arguments |= {id(each): each for each in shared if callable(each)}
@@ -194,7 +199,7 @@ class Trace:
         result = failure = None
         with (
             # It logs a traceback for each error that it raises.
-            replaced(logging.getLogger(fake_tensor.__name__), "disabled", True),
+            replaced(torch_compat.FAKE_TENSOR_LOGGER, "disabled", value=True),
             answering(recorder, flags),
             self._like_eager(),
             adapting_libraries(self._part),
@@ -228,7 +233,7 @@ class Trace:
         # Views of tensors from outside could not be tracked in inference mode, and nothing needs them to be.
         with (
             without_fast_path(lambda: current_recorder() is self._recorder, has_gradients),
-            torch._C._AutoDispatchBelowADInplaceOrView(),
+            torch_compat.without_view_tracking(),
         ):
             yield
 
@@ -287,7 +292,7 @@ class Trace:
                 what = f"forward uses a tensor of shape {list(tensor.shape)} that needs a gradient"
                 remedy = "To capture it, register it as a parameter, or pass it in"
                 self.graph_breaks.add(part, CaptureError(f"{what} and is not the model's. {remedy}."))
-        leaves = [each for each in tree_leaves(result) if isinstance(each, fake_tensor.FakeTensor)]
+        leaves = [each for each in tree_leaves(result) if isinstance(each, torch_compat.FakeTensor)]
         for name in sorted(self._reach.stores.intersection(name for each in leaves for name in vars(each))):
             self.graph_breaks.add(part, CaptureError(f"forward sets `{name}` on a tensor that it returns."))
         if any(was_made_to_learn(each) and not self._recorder.tensor(each).learns for each in leaves):
@@ -328,14 +333,6 @@ class Trace:
         loss = loss_in(result)
         index = next((i for i, leaf in enumerate(flat.leaves) if leaf is loss and recorder.train), None)
         return assemble(recording, outputs, range(gathered, len(outputs)), tree, updates, index)
-
-
-def global_hooks() -> dict[str, object]:
-    """Those that torch runs around every module."""
-    scope = vars(torch.nn.modules.module)
-    return {
-        name: each for name, each in scope.items() if name.startswith(("_global_forward", "_global_backward"))
-    }
 
 
 def module_kinds(module: torch.nn.Module) -> dict[str, str]:

@@ -59,12 +59,12 @@ def rounding_floors(
             if tensor.is_floating_point():
                 steps = torch.randint(-2, 3, tensor.shape, generator=random).to(tensor.dtype)
                 tensor.data.mul_(1 + steps * torch.finfo(tensor.dtype).eps)
-        for index, (again, output) in enumerate(zip(run(nudged, call), outputs)):
+        for index, (again, output) in enumerate(zip(run(nudged, call), outputs, strict=True)):
             if output.is_floating_point() and output.numel() and again.shape == output.shape:
                 changes[index] = max(changes[index], float((again - output).abs().nan_to_num(0).max()))
     return [
         16 * change / limit if change and 4 * change > float(output.abs().max()) else 0.0
-        for change, output in zip(changes, outputs)
+        for change, output in zip(changes, outputs, strict=True)
     ]
 
 
@@ -86,4 +86,4 @@ def backward(outputs: Sequence[torch.Tensor], sources: Mapping[str, torch.Tensor
         reason = str(error).strip().partition("\n")[0]
         remedy = "To compare only the outputs, call requires_grad_(False) on the model."
         raise MeshwrightError(f"The model's backward pass failed: {reason} {remedy}") from error
-    return {name: gradient.to_dense() for name, gradient in zip(wanted, found)}
+    return {name: gradient.to_dense() for name, gradient in zip(wanted, found, strict=True)}

@@ -29,7 +29,7 @@ def first_divergence(
     graph, described = plan._placed.graph, iter(plan.ops)
     values = {name: each.detach().clone() for name, each in module.named_buffers()}
     values |= {name: each.detach() for name, each in module.named_parameters()}
-    values |= {value.name: tensor.detach() for value, tensor in zip(graph.inputs, inputs)}
+    values |= {value.name: tensor.detach() for value, tensor in zip(graph.inputs, inputs, strict=True)}
     values |= {literal.value.name: literal.tensor() for literal in graph.literals}
     sizes = graph.sizes_in([tuple(each.shape) for each in inputs], ()) or dict(graph.sizes)
     for op, choice in plan._placed.steps():
@@ -80,5 +80,5 @@ def _error(
         return [*(each.detach() for each in outputs), *backward(outputs, sources).values()]
 
     expected = results(None)
-    pairs = (pair for actual in run_ranks(mesh.size, results) for pair in zip(actual, expected))
+    pairs = (pair for actual in run_ranks(mesh.size, results) for pair in zip(actual, expected, strict=False))
     return max(relative_error(*pair) for pair in pairs)

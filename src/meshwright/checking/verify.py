@@ -69,7 +69,7 @@ def verify(
     return verify_plan(make_plan(model, args, kwargs, mesh=mesh, **options), model, args, kwargs)
 
 
-@torch.inference_mode(False)
+@torch.inference_mode(mode=False)
 def verify_plan(
     plan: Plan, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> Verification:

@@ -86,7 +86,7 @@ def _read_message(scan: "Scan", words: list[str], is_log: list[bool]) -> None:
     message = " ".join(words)
     if not any(is_log):
         scan.read(io.BufferedReader(io.BytesIO(os.fsencode(message))), "")
-    strays = [word for word, found in zip(words, is_log) if not found]
+    strays = [word for word, found in zip(words, is_log, strict=True) if not found]
     is_sentence = len(message.split()) > 1 and not any(re.fullmatch(r"--\S+|\S*[/.]\w+", w) for w in words)
     if any(is_log) or not (scan.findings() or is_sentence):
         stray = next((word for word in strays if word.startswith("--")), strays[0])

@@ -53,7 +53,7 @@ def list_kernels(
     """Show the distinct kernels of all ranks, and the operators that have none. Needs no device."""
     from meshwright.report import kernel_listing
 
-    loaded, chosen, programs, mode = _open(plan, target, format_mode, False)
+    loaded, chosen, programs, mode = _open(plan, target, format_mode, builds=False)
     inventory = _inventory(programs, chosen, mode)
     if as_json:
         print(json.dumps(_about(chosen, mode) | kernel_listing.inventory_json(inventory)))
@@ -103,7 +103,7 @@ def build(
             flags = {"-n": workers, "--mesh": mesh, "--strategy": strategy, "--dtype": dtype}
             flags |= {"--revision": revision, "--trust-remote-code": trust_remote_code}
             _refuse(flags, "is for a model: a plan has settled that already")
-            _, chosen, programs, mode = _open(plan, target, format_mode, True)
+            _, chosen, programs, mode = _open(plan, target, format_mode, builds=True)
         else:
             _refuse({"--format-mode": format_mode}, "is for a plan for Ascend")
             hub = {"revision": revision, "local_files_only": offline}

@@ -142,7 +142,9 @@ def _across_nodes(job: Job, flags: argparse.Namespace) -> Job:
 def _job(flags: argparse.Namespace) -> Job:
     """On this node alone."""
     python = flags.run_path  # torchrun then runs a script, whatever the other two flags say
-    command = _command(flags.words, flags.module and not python, flags.no_python and not python)
+    command = _command(
+        flags.words, module=flags.module and not python, no_python=flags.no_python and not python
+    )
     workers, kind = _workers(flags.nproc_per_node, flags.device)
     grace = flags.shutdown_timeout if flags.grace is None else flags.grace
     return Job(

@@ -13,7 +13,7 @@ def _read_cnmon(output: str) -> list[Device]:
     if not parts:
         raise ValueError(last_line(output))
     devices = []
-    for index, (number, block) in enumerate(zip(parts[::2], parts[1::2])):
+    for index, (number, block) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
         name = re.search(r"Product[^:\n]*:\s*(\S.*)", block)
         total = re.search(r"Total[^:\n]*:\s*(\d+)\s*MiB", block)
         uuid = re.search(r"UUID\s*:\s*(\S+)", block)

@@ -14,7 +14,10 @@ def _read_smi(output: str) -> list[Device]:
         raise ValueError(last_line(output))
     header, *rows = csv.reader(output.strip().splitlines(), skipinitialspace=True)
     columns = [title.split()[0] for title in header]  # a title may end in its unit
-    cards = sorted((dict(zip(columns, row)) for row in rows if row), key=lambda card: int(card["module_id"]))
+    cards = sorted(
+        (dict(zip(columns, row, strict=False)) for row in rows if row),
+        key=lambda card: int(card["module_id"]),
+    )
     return [
         Device(
             kind="gaudi",

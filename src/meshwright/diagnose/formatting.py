@@ -37,7 +37,9 @@ def rank_list(ranks: Collection[int]) -> str:
     ordered = sorted(ranks)
     firsts = [rank for rank in ordered if rank - 1 not in ranks]
     lasts = [rank for rank in ordered if rank + 1 not in ranks]
-    runs = [str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts)]
+    runs = [
+        str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)
+    ]
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(runs[:12])}{', ...' * (len(runs) > 12)}"
 
 

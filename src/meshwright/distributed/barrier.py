@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore
+from torch.distributed import PrefixStore
 
 from meshwright.errors import RankError
 

@@ -43,13 +43,15 @@ def pieces(whole: Tensor, partition: Partition) -> list[Sequence[Tensor]]:
     dim, _, widths, shares = partition
     return [
         section.split_with_sizes([share * width for share in shares], dim + 1)
-        for section, width in zip(sections(whole, partition, sum(shares)), widths)
+        for section, width in zip(sections(whole, partition, sum(shares)), widths, strict=True)
     ]
 
 
 def scattering(whole: Tensor, result: Tensor, partition: Partition, index: int, most: int) -> Iterator[Chunk]:
     """A reduce-scatter, in pieces of at most `most` elements."""
-    for sent, own in zip(pieces(whole, partition), sections(result, partition, partition[3][index])):
+    for sent, own in zip(
+        pieces(whole, partition), sections(result, partition, partition[3][index]), strict=True
+    ):
         yield from _chunks(sent, [own], most)
 
 
@@ -58,9 +60,9 @@ def swapping(
 ) -> Iterator[Chunk]:
     """An all-to-all, in pieces of at most `most` elements."""
     inner = (have[0] + (have[0] > want[0]), *have[1:])
-    for parts, own in zip(pieces(shard, want), sections(result, want, want[3][index])):
-        sent = zip(*(sections(part, inner, have[3][index]) for part in parts))
-        for each, received in zip(sent, pieces(own, inner)):
+    for parts, own in zip(pieces(shard, want), sections(result, want, want[3][index]), strict=True):
+        sent = zip(*(sections(part, inner, have[3][index]) for part in parts), strict=True)
+        for each, received in zip(sent, pieces(own, inner), strict=True):
             yield from _chunks(each, received, most)
 
 
@@ -74,8 +76,8 @@ def packed(buffer: Tensor, like: Tensor) -> Tensor:
 
 
 def _chunks(sent: Sequence[Tensor], received: Sequence[Tensor], most: int) -> Iterator[Chunk]:
-    widest = [max(sizes) for sizes in zip(*(each.shape for each in (*sent, *received)))]
+    widest = [max(sizes) for sizes in zip(*(each.shape for each in (*sent, *received)), strict=True)]
     for box in boxes(widest, most):
-        elements = math.prod(len(range(size)[cut]) for size, cut in zip(widest, box))
+        elements = math.prod(len(range(size)[cut]) for size, cut in zip(widest, box, strict=True))
         elements *= math.prod(widest[len(box) :])
         yield Chunk([each[box] for each in sent], [each[box] for each in received], elements)

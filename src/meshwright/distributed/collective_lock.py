@@ -8,15 +8,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
-import torch
-
+from meshwright import torch_compat
 from meshwright.errors import ShardingError
 
 _PATIENCE = 10.0
 
 
 def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return bool(torch_compat.backward_task() != -1)
 
 
 class CollectiveLock:
@@ -63,7 +62,7 @@ class CollectiveLock:
 
     def take_for_backward(self, then: Callable[[], object]) -> None:
         """From inside a backward pass, until that ends or fails. `then` is called once it has the turn."""
-        task, thread = torch._C._current_graph_task_id(), threading.get_ident()
+        task, thread = torch_compat.backward_task(), threading.get_ident()
         is_autograds = isinstance(threading.current_thread(), threading._DummyThread)
         # A thread of autograd's cannot tell whether the owner is the one that it works for.
         if self._task == task or self._owner == thread or (is_autograds and self._owner is not None):
@@ -75,7 +74,7 @@ class CollectiveLock:
             release()
 
         release = weakref.finalize(at_end, self._release)
-        torch.autograd.Variable._execution_engine.queue_callback(at_end)
+        torch_compat.after_backward(at_end)
         then()
 
     def _refuse_deadlock(self) -> None:

@@ -19,8 +19,9 @@ from typing import Any
 
 import msgspec
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch.distributed import PrefixStore
 
+from meshwright import torch_compat
 from meshwright.capture.frames import is_users
 from meshwright.errors import RankError
 
@@ -90,7 +91,9 @@ class DesyncDetector:
         return bytes(self._store.get(key)) if self._store.check([key]) else b""
 
     def _waits_for_this_rank(self, peer: _Stuck) -> bool:
-        ahead = (peer.collectives.get(name, 0) > count for name, count in _collectives().items())
+        ahead = (
+            peer.collectives.get(name, 0) > count for name, count in torch_compat.collectives_begun().items()
+        )
         return self._rank in peer.peers or any(ahead)
 
     def _watch(self) -> None:
@@ -126,16 +129,7 @@ class DesyncDetector:
             peer = frame.f_locals.get("src", frame.f_locals.get("dst"))
             peers = [peer] if isinstance(peer, int) else []
         where = f"{os.path.basename(caller.f_code.co_filename)}:{number}"
-        return msgspec.json.encode(_Stuck(where, _collectives(), peers))
-
-
-def _collectives() -> dict[str, int]:
-    counts: dict[str, int] = {}
-    groups: list[Any] = list(_C10D._world.pg_map)
-    for group in groups:
-        with contextlib.suppress(RuntimeError):  # its library does not count
-            counts[group.group_name] = group._get_sequence_number_for_group()
-    return counts
+        return msgspec.json.encode(_Stuck(where, torch_compat.collectives_begun(), peers))
 
 
 def _named(ranks: list[int]) -> str:

@@ -50,7 +50,7 @@ def membership(env: Mapping[str, str]) -> Membership:
         return Membership()
     if rank is None or size is None or not address or not port:
         values = (rank, size, address or None, port or None)
-        missing = [name for name, value in zip(_CONTRACT, values) if value is None]
+        missing = [name for name, value in zip(_CONTRACT, values, strict=True) if value is None]
         known = task or f"The environment has {settings(env, 'RANK', 'WORLD_SIZE') or _hints(env)}"
         remedy = _BY_HAND if rank is None or size is None else _WHERE
         raise LaunchError(f"{known}, but nothing gives {' or '.join(missing)}. {remedy} {_ALONE}")
@@ -101,7 +101,9 @@ def export(member: Membership, device_index: int | None) -> None:
     """Set torchrun's variables, which torch's rendezvous and libraries such as transformers read."""
     if member.size == 1:
         return
-    os.environ.update(zip(_CONTRACT, map(str, (member.rank, member.size, member.address, member.port))))
+    os.environ.update(
+        zip(_CONTRACT, map(str, (member.rank, member.size, member.address, member.port)), strict=True)
+    )
     if (task := member.task) is None:
         return
     local_rank = task.local_rank if device_index is None else device_index

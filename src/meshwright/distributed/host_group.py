@@ -16,7 +16,7 @@ class HostGroup(Group):
         self.size, self.index, self.inner = inner.size, inner.index, inner
 
     def all_reduce(self, tensor: Tensor, overwrite: bool = False) -> Tensor:
-        total = self.inner.all_reduce(tensor.to("cpu", copy=True), True)
+        total = self.inner.all_reduce(tensor.to("cpu", copy=True), overwrite=True)
         return tensor.copy_(total) if overwrite and tensor.is_contiguous() else total.to(tensor.device)
 
     def all_gather(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> list[Tensor]:
@@ -37,7 +37,7 @@ class HostGroup(Group):
     def start_exchange(self, sent: Sequence[Parcel], received: Sequence[Parcel]) -> Callable[[], object]:
         buffers = [(peer, torch.empty(each.shape, dtype=each.dtype, device="cpu")) for peer, each in received]
         arrive = self.inner.start_exchange([(peer, each.cpu()) for peer, each in sent], buffers)
-        copies = [(own, buffer) for (_, own), (_, buffer) in zip(received, buffers)]
+        copies = [(own, buffer) for (_, own), (_, buffer) in zip(received, buffers, strict=True)]
 
         def finish() -> None:
             arrive()

@@ -16,10 +16,10 @@ from typing import Any
 import msgspec
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, PrefixStore, TCPStore
+from torch.distributed import HashStore, PrefixStore, TCPStore
 from torch.distributed.rendezvous import rendezvous
 
-from meshwright import devices
+from meshwright import devices, torch_compat
 from meshwright.devices import host
 from meshwright.distributed import environment, shm
 from meshwright.distributed.barrier import roll_call
@@ -95,7 +95,7 @@ class Job(World):
         if self.size > 1:
             self.control = BackendGroup(self._process_group(everyone, GLOO), everyone)
         self._hosts = self.exchange(_host_id().encode())
-        masks = zip(self._hosts, self.exchange(" ".join(map(str, host.allowed_cpus())).encode()))
+        masks = zip(self._hosts, self.exchange(" ".join(map(str, host.allowed_cpus())).encode()), strict=True)
         neighbours = [mask.split() for where, mask in masks if where == self._hosts[self.rank]]
         cores = len({cpu for mask in neighbours for cpu in mask})
         self._has_own_core = len(neighbours) <= min(cores, host.cpu_quota() or cores)
@@ -105,8 +105,8 @@ class Job(World):
             with without_gloo_report():
                 self.control = BackendGroup(dist.new_group(backend=GLOO), everyone)
         if self.size > 1:
-            store = dist.distributed_c10d._get_default_store()
-            self._absence = DesyncDetector(store, self.rank, self.size, self.device.type == "cpu")
+            store = torch_compat.default_store()
+            self._desync = DesyncDetector(store, self.rank, self.size, self.device.type == "cpu")
         members = members or _decoded(self.exchange(msgspec.json.encode(own)))
         self._places, self.collectives = [each.place for each in members], choose(members)
         self.library = self.collectives.library
@@ -133,14 +133,14 @@ class Job(World):
 
     def require_all_ranks(self, call: str, seconds: float) -> None:
         if self.size > 1:
-            roll_call(dist.distributed_c10d._get_default_store(), self.rank, self.size, call, seconds)
+            roll_call(torch_compat.default_store(), self.rank, self.size, call, seconds)
 
     def _awaited_numbers(self, call: str, numbers: list[int]) -> list[list[int]]:
-        self._absence.begin(call)
+        self._desync.begin(call)
         if isinstance(self.control, BackendGroup):
-            return self.control.gather_numbers(numbers, self._absence.while_waiting)
+            return self.control.gather_numbers(numbers, self._desync.while_waiting)
         assert isinstance(self.control, SharedGroup)
-        self.control.segment.while_waiting = self._absence.while_waiting
+        self.control.segment.while_waiting = self._desync.while_waiting
         try:
             return self.numbers(*numbers)
         finally:

@@ -39,35 +39,35 @@ class BackendGroup(Group):
         self.is_capturable = self._library.name in ("nccl", "hccl")
 
     def all_reduce(self, tensor: Tensor, overwrite: bool = False) -> Tensor:
-        return self._all_reduce(tensor, overwrite, False)()
+        return self._all_reduce(tensor, overwrite=overwrite, background=False)()
 
     def start_sums(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         # Autograd may have given a single gradient to other nodes too. Several are joined in a copy.
-        finish = self._all_reduce(flatten(tensors), len(tensors) > 1, True)
+        finish = self._all_reduce(flatten(tensors), overwrite=len(tensors) > 1, background=True)
         shapes = [tensor.shape for tensor in tensors]
         return lambda: unflatten(finish(), shapes)
 
     def all_gather(self, tensor: Tensor, dim: int, sizes: Sequence[int]) -> list[Tensor]:
-        return self._all_gather(tensor, dim, sizes, False)()
+        return self._all_gather(tensor, dim, sizes, background=False)()
 
     def gather(self, tensor: Tensor, partition: Partition) -> Tensor:
-        return self._gather(tensor, partition, False)()
+        return self._gather(tensor, partition, background=False)()
 
     def start_gather(self, tensor: Tensor, partition: Partition) -> Callable[[], Tensor]:
-        return self._gather(tensor, partition, True)
+        return self._gather(tensor, partition, background=True)
 
     def reduce_scatter(self, tensor: Tensor, partition: Partition) -> Tensor:
-        return self._reduce_scatter(tensor, partition, False)()
+        return self._reduce_scatter(tensor, partition, background=False)()
 
     def start_reduce_scatter(self, tensor: Tensor, partition: Partition) -> Callable[[], Tensor]:
-        return self._reduce_scatter(tensor, partition, True)
+        return self._reduce_scatter(tensor, partition, background=True)
 
     def broadcast(self, tensor: Tensor, owner: int, shape: Sequence[int]) -> Tensor:
         result = tensor.new_empty(tuple(shape))
         if self.index == owner:
             result.view(tensor.shape).copy_(tensor)
         if result.numel():
-            self._library.broadcast(result, owner, False)
+            self._library.broadcast(result, owner, background=False)
         return result
 
     def all_to_all(self, tensor: Tensor, have: Partition, want: Partition) -> Tensor:
@@ -76,7 +76,7 @@ class BackendGroup(Group):
         piece = math.prod(resized(widest, have[0], max(extents(have))))
         room = _room(math.prod(widest), piece, 2 * self.size, tensor.itemsize)
         parts = chunks.swapping(tensor, result, have, want, self.index, room)
-        return self._staged(parts, result, room, False, False)()
+        return self._staged(parts, result, room, sums=False, background=False)()
 
     def start_exchange(self, sent: Sequence[Parcel], received: Sequence[Parcel]) -> Callable[[], object]:
         works, held = self._library.exchange(sent, received), [*sent, *received]
@@ -91,7 +91,7 @@ class BackendGroup(Group):
         """Each rank's, on the host. `while_waiting` may give up by raising an error."""
         own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         slots = own.new_empty(self.size, len(numbers))
-        (work,) = self._library.all_gather(slots, own, True)
+        (work,) = self._library.all_gather(slots, own, background=True)
         while not work.is_completed():
             with contextlib.suppress(RuntimeError):  # the time is up; a failure is raised again below
                 work.wait(_PATIENCE)
@@ -109,7 +109,7 @@ class BackendGroup(Group):
         buffer = total.new_empty(self.size * room)
         for chunk in total.view(-1).split(room):
             terms = buffer[: self.size * len(chunk)].view(self.size, -1)
-            self._library.all_gather(terms, chunk, False)
+            self._library.all_gather(terms, chunk, background=False)
             torch.sum(terms, 0, dtype=total.dtype, out=chunk)
         return lambda: total
 
@@ -118,7 +118,9 @@ class BackendGroup(Group):
     ) -> Callable[[], list[Tensor]]:
         """In one call, with every shard padded to the largest."""
         slots = tensor.new_empty((self.size, *resized(tensor.shape, dim, max(sizes))))
-        pieces = [slots[at].narrow(dim, 0, size) for at, size in zip(self._library.positions, sizes)]
+        pieces = [
+            slots[at].narrow(dim, 0, size) for at, size in zip(self._library.positions, sizes, strict=True)
+        ]
         if not slots.numel():
             return lambda: pieces
         if sizes[self.index] < max(sizes) or not tensor.is_contiguous():
@@ -171,7 +173,7 @@ class BackendGroup(Group):
                 works += library.scatter_from(own, terms.contiguous(), counts, background)
             return _after(works, result)
         parts = chunks.scattering(tensor, result, partition, self.index, room)
-        return self._staged(parts, result, room, sums, background)
+        return self._staged(parts, result, room, sums=sums, background=background)
 
     def _staged(
         self, parts: Iterable[Chunk], result: Tensor, room: int, sums: bool, background: bool
@@ -186,7 +188,7 @@ class BackendGroup(Group):
                 works, arrived, targets = pending.pop()
                 wait(works)
                 if len(targets) > 1:
-                    for target, position in zip(targets, library.positions):
+                    for target, position in zip(targets, library.positions, strict=True):
                         target.copy_(packed(arrived[position], target))
                 elif sums:
                     targets[0].copy_(packed(arrived[0], targets[0]))
@@ -198,7 +200,7 @@ class BackendGroup(Group):
         for sent, received, elements in parts:
             finish()
             slots = outgoing[: size * elements].view(size, elements)
-            for piece, position in zip(sent, library.positions):
+            for piece, position in zip(sent, library.positions, strict=True):
                 packed(slots[position], piece).copy_(piece)
             arrived = incoming[: elements if sums else size * elements].view(-1, elements)
             call = library.reduce_scatter if sums else library.all_to_all
@@ -229,7 +231,7 @@ def _runs(
     """Each view of `whole` in which the pieces lie end to end, this rank's piece, and all their sizes."""
     dim, _, _, shares = partition
     for section, own in zip(
-        sections(whole, partition, sum(shares)), sections(shard, partition, shares[index])
+        sections(whole, partition, sum(shares)), sections(shard, partition, shares[index]), strict=True
     ):
         for at in itertools.product(*map(range, section.shape[: dim + 1])):
             yield (run := section[at]), own[at], _counts(run, shares)
@@ -241,9 +243,9 @@ def _interleave(band: Tensor, buffer: Tensor, partition: Partition) -> None:
     arrived = packed(buffer, band).copy_(band).view(-1).split_with_sizes(_counts(band, shares))
     by_rank = [
         piece.view(resized(band.shape, dim, size)).split_with_sizes([share * each for each in widths], dim)
-        for piece, size, share in zip(arrived, extents(partition), shares)
+        for piece, size, share in zip(arrived, extents(partition), shares, strict=True)
     ]
-    torch.cat([each for section in zip(*by_rank) for each in section], dim, out=band)
+    torch.cat([each for section in zip(*by_rank, strict=True) for each in section], dim, out=band)
 
 
 class Alone(Group):

@@ -20,7 +20,7 @@ class SharedGroup(Group):
     def __init__(self, segment: Segment, backend: Group) -> None:
         """`backend` has the same ranks, and serves for messages between two of them."""
         self.size, self.index, self.segment, self._backend = backend.size, backend.index, segment, backend
-        with torch.inference_mode(False):
+        with torch.inference_mode(mode=False):
             memory = torch.frombuffer(segment.memory, dtype=torch.uint8)
             self._slots = [
                 [memory.narrow(0, segment.slot_offset(turn, each), SLOT_BYTES) for each in range(self.size)]
@@ -42,7 +42,11 @@ class SharedGroup(Group):
     def start_sums(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
         """The rank's own core does the work, so nothing could overlap. Only small tensors gain by joining."""
         small = [index for index, each in enumerate(tensors) if each.nbytes < _SMALL_BYTES]
-        sums = dict(zip(small, super().start_sums([tensors[index] for index in small])() if small else ()))
+        sums = dict(
+            zip(
+                small, super().start_sums([tensors[index] for index in small])() if small else (), strict=True
+            )
+        )
         totals = [sums[i] if i in sums else self.all_reduce(each) for i, each in enumerate(tensors)]
         return lambda: totals
 
@@ -66,7 +70,7 @@ class SharedGroup(Group):
             return super().all_to_all(tensor, have, want)
         result = tensor.new_empty(chunks.swapped_shape(tensor.shape, have, want, self.index))
         for chunk in chunks.swapping(tensor, result, have, want, self.index, self._room(tensor)):
-            for target, piece in zip(chunk.received, self._swap(chunk, chunk.received)):
+            for target, piece in zip(chunk.received, self._swap(chunk, chunk.received), strict=True):
                 target.copy_(piece)
         return result
 
@@ -98,14 +102,14 @@ class SharedGroup(Group):
         self.segment.barrier(step * own.itemsize)
         return [
             own if index == self.index else chunks.packed(slot[self.index * step :], each)
-            for index, (slot, each) in enumerate(zip(slots, like))
+            for index, (slot, each) in enumerate(zip(slots, like, strict=True))
         ]
 
     def _sum_in_rounds(self, tensor: torch.Tensor, overwrite: bool) -> torch.Tensor:
         source, step = tensor.contiguous(), SLOT_BYTES // tensor.itemsize
         total = source if overwrite or source is not tensor else tensor.new_empty(tensor.shape)
         slots = self._flat_slots(tensor.dtype)
-        for result, chunk in zip(total.view(-1).split(step), source.view(-1).split(step)):
+        for result, chunk in zip(total.view(-1).split(step), source.view(-1).split(step), strict=True):
             terms = [slot[: len(chunk)] for slot in slots[self.segment.mailbox.turn]]
             terms[self.index].copy_(chunk)
             self.segment.barrier(tensor.nbytes)
@@ -138,7 +142,9 @@ class SharedGroup(Group):
             return super().gather(tensor, partition)
         whole = tensor.new_empty(shape)
         for pieces, own in zip(
-            chunks.pieces(whole, partition), sections(tensor, partition, partition[3][self.index])
+            chunks.pieces(whole, partition),
+            sections(tensor, partition, partition[3][self.index]),
+            strict=True,
         ):
             self._gather_into(pieces, own, partition[0] + 1)
         return whole
@@ -149,7 +155,7 @@ class SharedGroup(Group):
         for box in chunks.boxes(widest, SLOT_BYTES // tensor.itemsize):
             parts = [piece[box] for piece in pieces]
             for each, received in zip(
-                parts, self.all_gather(tensor[box], dim, [each.shape[dim] for each in parts])
+                parts, self.all_gather(tensor[box], dim, [each.shape[dim] for each in parts]), strict=True
             ):
                 each.copy_(received)
 
@@ -158,11 +164,11 @@ class SharedGroup(Group):
     ) -> list[list[torch.Tensor]]:
         if len(self._views) >= _MOST_VIEWS:
             self._views.clear()
-        with torch.inference_mode(False):
+        with torch.inference_mode(mode=False):
             self._views[key] = [
                 [
                     slot.view(dtype)[: math.prod(shape)].view(tuple(shape))
-                    for slot, shape in zip(slots, shapes)
+                    for slot, shape in zip(slots, shapes, strict=True)
                 ]
                 for slots in self._slots
             ]

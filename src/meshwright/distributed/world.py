@@ -93,7 +93,7 @@ class World(ABC):
         )
         for rank, own in enumerate(others, 1):
             if [each.shape for each in own] != [each.shape for each in first] or any(
-                (a - b).abs().max() > _TOLERANCE * b.abs().max() for a, b in zip(own, first)
+                (a - b).abs().max() > _TOLERANCE * b.abs().max() for a, b in zip(own, first, strict=True)
             ):
                 raise RankError(
                     f"Rank {rank} has passed other gradients back into a split model than rank 0, so its "

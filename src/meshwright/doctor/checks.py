@@ -32,7 +32,7 @@ def _use(listing: Listing, has_torch: bool, seconds: float) -> Iterator[Check]:
     def sift(through: str) -> Iterator[Check]:
         nonlocal working
         tried, working = working, []
-        for device, check in zip(tried, exercise(tried, through, seconds)):
+        for device, check in zip(tried, exercise(tried, through, seconds), strict=True):
             working += [device] if check.status == "ok" else []
             yield check
 

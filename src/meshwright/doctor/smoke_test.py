@@ -37,7 +37,7 @@ def exercise(devices: Sequence[Device], through: str, seconds: float) -> Iterato
         commands.append(Command([*_PYTHON, module, device.kind, str(index), str(seconds), *dtypes], env))
     at_once = max(2, min(8, cpu_budget()))
     endings = side_by_side(lambda children, command: children.run(command, seconds), commands, at_once)
-    for device, ended in zip(devices, endings):
+    for device, ended in zip(devices, endings, strict=True):
         yield _verdict(f"{device} through {through}", device, ended, seconds)
 
 

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from transformers import Cache, GenerationConfig, GenerationMixin
 from transformers.generation import utils
 
+from meshwright import torch_compat
 from meshwright.capture.recorder import current_recorder
 
 CACHE: str = utils.ALL_CACHE_NAMES[0]
@@ -79,19 +80,23 @@ def undoing_longrope_assignments(model: torch.nn.Module) -> Iterator[None]:
     replaced: list[tuple[torch.nn.Module, str, torch.Tensor | None]] = []
 
     def note(module: torch.nn.Module, name: str, buffer: torch.Tensor | None) -> None:
-        if current_recorder() is not None and name.endswith("inv_freq") and name in module._buffers:
+        if (
+            current_recorder() is not None
+            and name.endswith("inv_freq")
+            and name in torch_compat.buffer_table(module)
+        ):
             kind = getattr(module, "rope_type", None)
             if isinstance(kind, dict):  # one for each type of layer
                 kind = kind.get(name.removesuffix("_inv_freq").removesuffix("_original"))
             if kind == "longrope":
-                replaced.append((module, name, module._buffers[name]))
+                replaced.append((module, name, torch_compat.buffer_table(module)[name]))
 
     with register_module_buffer_registration_hook(note):
         try:
             yield
         finally:
             for module, name, buffer in reversed(replaced):
-                module._buffers[name] = buffer
+                torch_compat.buffer_table(module)[name] = buffer
             for attributes, before in rotaries:
                 for name in [name for name in attributes.keys() - before if name.endswith("long_inv_freq")]:
                     del attributes[name]

@@ -136,7 +136,11 @@ class GraphSteps:
         except (CaptureError, ShardingError) as error:
             raise NotReplayable(_as_reason(error)) from None
         graph, known = self._variant.graph, {id(self._pages.cache.starts), *self._offsets}
-        names = {value.name for value, tensor in zip(graph.inputs, call.tensors) if id(tensor) in known}
+        names = {
+            value.name
+            for value, tensor in zip(graph.inputs, call.tensors, strict=True)
+            if id(tensor) in known
+        }
         if obstacle := obstacle_in(graph, names):
             raise NotReplayable(obstacle)
         self._graphs.warm_up(self._forward)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers.generation import logits_process as known
 
+from meshwright import torch_compat
 from meshwright.backends.cpu.topk_head import MOST_WANTED, TopKPruning
 from meshwright.hf.callbacks import has_users_own
 from meshwright.runtime.module import engine_of
@@ -46,7 +47,7 @@ def step(cache: object) -> contextlib.AbstractContextManager[None]:
 def _is_seen(model: Any, cache: object, arguments: Mapping[str, Any]) -> bool:
     """Whether the user's code may get the logits of a call with this cache."""
     config = arguments["generation_config"]
-    has_hooks = model._forward_hooks or torch.nn.modules.module._global_forward_hooks
+    has_hooks = torch_compat.hooks_of(model).forward or torch_compat.global_hooks().forward
     callbacks = (*arguments["stopping_criteria"], arguments.get("streamer"))
     shares_cache = getattr(cache, "_is_user_defined", False) and has_users_own(callbacks)
     is_returned = config.output_scores or config.output_logits

@@ -141,7 +141,7 @@ def with_cache(
     names = list(inspect.signature(forward := own_forward(model)).parameters)
     if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
         return args, kwargs
-    kwargs = dict(zip(names, args)) | kwargs
+    kwargs = dict(zip(names, args, strict=False)) | kwargs
     # A model that is being trained, or that gets local inputs, makes no cache unless it is asked to.
     is_plain = engine.trains or engine.searched.execution.data_axes is not None
     if is_plain and kwargs.get("use_cache") is None and ("use_cache" in names or model.can_generate()):

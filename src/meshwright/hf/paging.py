@@ -86,9 +86,9 @@ class Pages:
     def refill_source(self, length: int) -> None:
         """With the first `length` tokens. That is the end of the pages."""
         layouts: dict[int, Layout | None] = {}
-        for layer, own, dtypes in zip(self._source.layers, self._layouts, self._source_dtypes):
+        for layer, own, dtypes in zip(self._source.layers, self._layouts, self._source_dtypes, strict=True):
             layer.keys, layer.values = map(Tensor.to, self._read(self.cache.layers.pop(0), length), dtypes)
-            layouts |= zip(map(id, (layer.keys, layer.values)), own)
+            layouts |= zip(map(id, (layer.keys, layer.values)), own, strict=False)
             if layer.is_sliding:
                 layer.cumulative_length = length
         _set_layouts(self._source, layouts)
@@ -135,8 +135,8 @@ class Pages:
             id(pages): tuple(
                 Split(_HEADS_IN_PAGES, p.cut) if isinstance(p, Split) else p for p in layout or ()
             )
-            for layer, own in zip(layers, self._layouts)
-            for pages, layout in zip((layer.key_pages, layer.value_pages), own)
+            for layer, own in zip(layers, self._layouts, strict=True)
+            for pages, layout in zip((layer.key_pages, layer.value_pages), own, strict=False)
         }
         _set_layouts(self.cache, layouts)
 
@@ -148,7 +148,7 @@ def _tensors_of(cache: Any) -> list[Tensor]:
 
 
 def _layouts_of(cache: Any) -> dict[int, Any]:
-    return dict(zip(map(id, _tensors_of(cache)), getattr(cache, LAYOUTS, ())))
+    return dict(zip(map(id, _tensors_of(cache)), getattr(cache, LAYOUTS, ()), strict=False))
 
 
 def _set_layouts(cache: Any, layouts: dict[int, Any]) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from meshwright import torch_compat
 from meshwright.errors import MeshwrightError
 from meshwright.hf import stopping
 from meshwright.hf.callbacks import has_users_own
@@ -28,11 +29,10 @@ from meshwright.weights.names import named_weights
 def obstacle_in(model: Any, arguments: Mapping[str, Any]) -> str:
     """Why only transformers' own loop will do, given the arguments that it would get."""
     config = arguments["generation_config"]
-    hooks = torch.nn.modules.module
     callbacks = (*arguments["logits_processor"], *arguments["stopping_criteria"], arguments.get("streamer"))
-    if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model):
+    if torch_compat.hooks_of(model).in_forward or "forward" in vars(model):
         return "the model has hooks that must see each step"
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+    if torch_compat.global_hooks().in_forward:
         return "torch has hooks that must see each step"
     if config.output_attentions or config.output_hidden_states:
         return "it returns attentions or hidden states"
@@ -137,7 +137,7 @@ class Sampling:
         return tokens
 
     def _stamp_weights(self) -> list[tuple[int, int]]:
-        return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in self._weights]
+        return [(each.data_ptr(), torch_compat.version_of(each)) for each in self._weights]
 
     def _device_sequences(self) -> Tensor:
         if self._on_device is None:

@@ -1,34 +1,49 @@
-"""Writes text as its tokens arrive."""
+"""Writes text to standard output as its tokens arrive."""
 
 from __future__ import annotations
 
-from typing import Any, TextIO
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+from transformers import TextStreamer
+
+
+def streamer_for(tokenizer: Any) -> TextStream | TextStreamer:
+    """transformers' own streamer waits for the end of each word, but it works with any tokenizer."""
+    if hasattr(tokenizer, "backend_tokenizer") and not tokenizer.clean_up_tokenization_spaces:
+        return TextStream(tokenizer.backend_tokenizer)
+    return TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
 
 class TextStream:
-    """A streamer for `generate`. Unlike transformers' own it does not wait for the end of a word, and what it
-    writes adds up to the decoding of all tokens at once."""
+    """A streamer for `generate` that writes each character as soon as all of its tokens have come."""
 
-    def __init__(self, tokenizer: Any, output: TextIO) -> None:
-        self._tokenizer, self._output = tokenizer, output
-        self._ids: list[int] | None = None
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._stream = DecodeStream(skip_special_tokens=True)
+        self._has_prompt = False
+        self._ids: list[int] = []
         self._written = 0
 
     def put(self, ids: Any) -> None:
-        if self._ids is None:  # the prompt comes first
-            self._ids = []
+        if not self._has_prompt:
+            self._has_prompt = True
             return
-        self._ids += ids.reshape(-1).tolist()
-        # A character may span tokens, and a tokenizer may take back a space before punctuation.
-        self._write(self._text().rstrip("\N{REPLACEMENT CHARACTER} "))
+        new = ids.reshape(-1).tolist()
+        self._ids += new
+        try:
+            self._write(self._stream.step(self._tokenizer, new) or "")
+        except Exception:  # its bare error for a stray byte that has changed text which is already out
+            self._write(self._unwritten())
+            self._stream = DecodeStream(self._ids, skip_special_tokens=True)
 
     def end(self) -> None:
-        self._write(self._text() + "\n")
+        """The stream still holds the bytes of an unfinished character."""
+        self._write(self._unwritten() + "\n")
 
-    def _text(self) -> str:
-        return str(self._tokenizer.decode(self._ids or [], skip_special_tokens=True))
+    def _unwritten(self) -> str:
+        return str(self._tokenizer.decode(self._ids, skip_special_tokens=True))[self._written :]
 
     def _write(self, text: str) -> None:
-        self._output.write(text[self._written :])
-        self._output.flush()
-        self._written = max(self._written, len(text))
+        print(text, end="", flush=True)
+        self._written += len(text)

@@ -13,6 +13,7 @@ import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from meshwright import torch_compat
 from meshwright.errors import LoadError
 from meshwright.weights.names import named_weights
 from meshwright.weights.safetensors_file import quantized
@@ -136,7 +137,7 @@ def _surplus(model: Any, unexpected: list[str]) -> str | None:
     known = {
         re.sub(r"\d+", "#", f"{path}.{name}")
         for path, part in model.named_modules()
-        for name in part._parameters
+        for name in torch_compat.parameter_table(part)
     }
     ignored = list(model._keys_to_ignore_on_load_unexpected or ())
     for key in unexpected:

@@ -17,7 +17,7 @@ from meshwright.hf.context_length import check_length, context_length
 from meshwright.hf.pretrained import load
 from meshwright.hf.repository import Repository
 from meshwright.hf.request import Request
-from meshwright.hf.streaming import TextStream
+from meshwright.hf.streaming import streamer_for
 from meshwright.sharding.mesh import Mesh
 
 
@@ -41,7 +41,7 @@ def generate(request: Request) -> None:
 
     torch.manual_seed(torch.seed() if request.seed is None else request.seed)
     settings = request.generation_options() | _stop_options(request, model, tokenizer)
-    stream = TextStream(tokenizer, sys.stdout) if world.rank == 0 and not request.as_json else None
+    stream = streamer_for(tokenizer) if world.rank == 0 and not request.as_json else None
     ids = torch.tensor([prompt])
     settings |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": new_tokens, "streamer": stream}
     try:

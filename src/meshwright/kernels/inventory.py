@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import torch
 
+from meshwright import torch_compat
 from meshwright.backends.inductor.dataflow import unnested
 from meshwright.backends.inductor.partition import VIEWS
 from meshwright.devices.ascend.formats import soc_family
@@ -107,7 +108,7 @@ def _require_implementation(op: Op, dispatch_key: str) -> None:
     except CaptureError:
         raise NoKernel("its library is not loaded") from None
     can_tell = dispatch_key == "CPU" or torch.backends.cuda.is_built()
-    if can_tell and not torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, dispatch_key):
+    if can_tell and not torch_compat.has_kernel(name, dispatch_key):
         raise NoKernel(f"it has no {dispatch_key} implementation")
 
 

@@ -50,7 +50,9 @@ def choose(asked: Target | None, profiles: Sequence[str]) -> tuple[Target, list[
     if distinct and (asked or None not in planned):
         return distinct[0], [position for position, each in enumerate(planned) if each == distinct[0]]
     if asked is None or asked == Target("ascend"):
-        unknown = next((name for name, each in zip(profiles, planned) if each is None), profiles[0])
+        unknown = next(
+            (name for name, each in zip(profiles, planned, strict=True) if each is None), profiles[0]
+        )
         raise MeshwrightError(
             f"The plan is for {unknown!r}, which does not say what to build for. Give --target: {_CHOICES}."
         )

@@ -109,7 +109,7 @@ def _narrow(job: Job, listing: Listing, chosen: list[Device]) -> Assignment:
         chosen = sorted(chosen, key=lambda device: device.index)
     views = narrowed(listing, [device.label for device in chosen], os.environ, alone=job.virtual_local_rank)
     return Assignment(
-        vendor, [replace(device, index=view.index) for device, view in zip(chosen, views)], views
+        vendor, [replace(device, index=view.index) for device, view in zip(chosen, views, strict=True)], views
     )
 
 

@@ -104,5 +104,5 @@ class Machine:
                 cpus=cpus,
                 endpoint=endpoint(),
             )
-            for position, (view, cpus) in enumerate(zip(assignment.views, cores))
+            for position, (view, cpus) in enumerate(zip(assignment.views, cores, strict=True))
         ]

@@ -83,7 +83,7 @@ class LocalGroup:
             orders, inherited = [], []
             for position, worker in enumerate(self.workers):
                 pipes = [pipe() for _ in _STREAMS]
-                for stream, (ours, _) in zip(_STREAMS, pipes):
+                for stream, (ours, _) in zip(_STREAMS, pipes, strict=True):
                     self._pipes.register(ours, selectors.EVENT_READ, (worker.rank, stream))
                 theirs = [end for _, end in pipes]
                 inherited += theirs
@@ -178,7 +178,9 @@ class LocalGroup:
         if code == 0:
             return Exited(worker.rank, code, stopped, oom_killed=False, shared_memory=None)
         oom_killed = (host.oom_kills() or 0) > (self._oom_kills or 0)
-        return Exited(worker.rank, code, stopped, oom_killed, host.shared_memory())
+        return Exited(
+            worker.rank, code, stopped=stopped, oom_killed=oom_killed, shared_memory=host.shared_memory()
+        )
 
 
 def _startup_env(worker: Worker, report: int) -> dict[str, str]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright import torch_compat
 from meshwright.errors import ShardingError
 from meshwright.lowering.group import Group, Partition
 
@@ -34,10 +35,10 @@ class Unchanged:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.detach()  # in a program without autograd, this has a counter of its own
-        self._version = None if self.tensor.is_inference() else self.tensor._version
+        self._version = torch_compat.version_of(self.tensor)
 
     def __call__(self) -> Tensor:
-        if self._version is not None and self.tensor._version != self._version:
+        if torch_compat.version_of(self.tensor) != self._version:
             raise ShardingError(
                 "A tensor that the backward pass needs was changed in place after the forward pass. Call "
                 "backward() before the optimizer's step."

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from meshwright import torch_compat
 from meshwright.lowering import gather_queue, grad_sync, intrinsics, kv_append, randomness, rematerialize
 from meshwright.lowering.autograd_collectives import nothing
 from meshwright.lowering.group import Group
@@ -163,9 +164,9 @@ class _Writer:
                 )
             return f"{self._bind(op.target, _INTRINSICS[op.target])}({', '.join(args)})"
         operator = resolve(op.target)
-        spelled = dict(zip(op.args, args))
+        spelled = dict(zip(op.args, args, strict=True))
         args, skipped = [], False
-        for argument in operator._schema.arguments:
+        for argument in torch_compat.schema_of(operator).arguments:
             if argument.name not in spelled:
                 skipped = True
             elif not (skipped or argument.kwarg_only):
@@ -194,5 +195,5 @@ class _Writer:
 
 
 def _returns_several(operator: Any) -> bool:
-    returns = operator._schema.returns
+    returns = torch_compat.schema_of(operator).returns
     return len(returns) > 1 or any(isinstance(each.type, torch.ListType) for each in returns)

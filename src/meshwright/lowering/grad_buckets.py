@@ -42,10 +42,10 @@ def bucketed(segments: list[Segment], parameters: Collection[str]) -> list[Segme
 
     where = {id(op): position for position, segment in enumerate(segments) for op in segment.ops}
     pairs = [_pair(bucket.members) for bucket in buckets]
-    for earlier, (waiting, _) in zip([*buckets[:1], *buckets], pairs):
+    for earlier, (waiting, _) in zip([*buckets[:1], *buckets], pairs, strict=False):
         ready = [op for origin in waiting.inputs for op in makers(origin, earlier.position)]
         hoisted[earlier.position] += [*ready, waiting]
-    for bucket, (_, entering) in zip(buckets, pairs):
+    for bucket, (_, entering) in zip(buckets, pairs, strict=True):
         replaced |= {id(op): [] for op in bucket.members}
         if entering.get("partitions"):  # its tensor is gathered only just before
             replaced[id(bucket.members[0])] = [entering]

@@ -59,7 +59,7 @@ class _Enter(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor | None) -> Any:
         if terms := {index: each.to_dense() for index, each in enumerate(gradients) if each is not None}:
             finish, indices = _start(list(terms.values()), context.partitions, context.groups), list(terms)
-            context.waiter.finish = lambda: dict(zip(indices, finish()))
+            context.waiter.finish = lambda: dict(zip(indices, finish(), strict=True))
         return None, None, None, None
 
 

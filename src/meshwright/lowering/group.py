@@ -93,7 +93,7 @@ def unflatten(flat: torch.Tensor, shapes: Sequence[torch.Size]) -> list[torch.Te
     if len(shapes) == 1:
         return [flat]
     pieces = torch.split_with_sizes(flat, [shape.numel() for shape in shapes])
-    return [piece.view(shape) for piece, shape in zip(pieces, shapes)]
+    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
 def extents(partition: Partition) -> list[int]:
@@ -109,7 +109,7 @@ def part(whole: torch.Tensor, partition: Partition, index: int) -> torch.Tensor:
         return whole.index_select(dim, part(positions, (0, outer, widths, shares), index))
     if outer == 1 and len(widths) == 1:
         return whole.narrow(dim, start * widths[0], share * widths[0])
-    pairs = zip(sections(whole, partition, sum(shares)), widths)
+    pairs = zip(sections(whole, partition, sum(shares)), widths, strict=True)
     parts = [section.narrow(dim + 1, start * width, share * width) for section, width in pairs]
     return torch.cat(parts, dim + 1).flatten(dim, dim + 1)
 
@@ -119,8 +119,10 @@ def join(pieces: Sequence[torch.Tensor], partition: Partition) -> torch.Tensor:
     dim, outer, widths, shares = partition
     if outer == 1 and len(widths) == 1:
         return torch.cat(list(pieces), dim)
-    by_rank = [sections(piece, partition, share) for piece, share in zip(pieces, shares)]
-    return torch.cat([each for parts in zip(*by_rank) for each in parts], dim + 1).flatten(dim, dim + 1)
+    by_rank = [sections(piece, partition, share) for piece, share in zip(pieces, shares, strict=True)]
+    return torch.cat([each for parts in zip(*by_rank, strict=True) for each in parts], dim + 1).flatten(
+        dim, dim + 1
+    )
 
 
 def sections(tensor: torch.Tensor, partition: Partition, units: int) -> Sequence[torch.Tensor]:

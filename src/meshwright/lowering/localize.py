@@ -67,7 +67,7 @@ def localize(
         (borrowed[output] if output in borrowed and splits(layout) else lowering.as_layout(output, layout))
         if isinstance(output, Value) and layout
         else output
-        for output, layout in zip(graph.outputs, layouts or placed.output_layouts())
+        for output, layout in zip(graph.outputs, layouts or placed.output_layouts(), strict=True)
     )
     segments = lowering.segments
     if graph.train:
@@ -146,15 +146,19 @@ class _Lowering:
                 f"{op.target} ({op.line}) works on memory that is written in place, and the plan would run "
                 "it on a copy. Plan again; if that does not help, it is a fault in Meshwright: report it."
             )
-        inputs = [self.as_layout(value, layout) for value, layout in zip(op.inputs, choice)]
+        inputs = [self.as_layout(value, layout) for value, layout in zip(op.inputs, choice, strict=False)]
         learning = self._graph.needs_gradient
         if choice and is_absent(choice[0], self._at):
-            learners = [local for local, value in zip(inputs, op.inputs) if value.name in learning]
+            learners = [
+                local for local, value in zip(inputs, op.inputs, strict=True) if value.name in learning
+            ]
             for result in op.results:
                 self._nothing(self.local(result, choice[0]), learners if result.name in learning else [])
             return
         viewed = {
-            v: self._viewed[local.name] for v, local in zip(op.inputs, inputs) if local.name in self._viewed
+            v: self._viewed[local.name]
+            for v, local in zip(op.inputs, inputs, strict=True)
+            if local.name in self._viewed
         }
         if any(value.name in learning for value in op.results):
             for slot, value in enumerate(op.inputs):
@@ -166,7 +170,9 @@ class _Lowering:
                     inputs[slot] = self._enter(inputs[slot], axes)
         start = len(self.ops)
         self._compute(op, choice, inputs)
-        results = [self.local(value, layout) for value, layout in zip(op.results, choice[len(inputs) :])]
+        results = [
+            self.local(value, layout) for value, layout in zip(op.results, choice[len(inputs) :], strict=True)
+        ]
 
         def wrap(target: str, **args: Any) -> None:
             self.ops[start:] = [nested(target, self.ops[start:], results, **args)]
@@ -197,14 +203,16 @@ class _Lowering:
             self.ops.append(_as_view(op.with_inputs(inputs)))
             return
         rule, learning = rule_for(op), self._graph.needs_gradient
-        learners = [local for local, value in zip(inputs, op.inputs) if value.name in learning]
+        learners = [local for local, value in zip(inputs, op.inputs, strict=True) if value.name in learning]
         # A bias counts once in a sum over the ranks.
-        if any(placement == PARTIAL and index for placement, index in zip(choice[-1], self._at)):
+        if any(placement == PARTIAL and index for placement, index in zip(choice[-1], self._at, strict=True)):
             for slot in rule.added:
                 inputs[slot] = self._nothing(
-                    inputs[slot], [inputs[slot]] if inputs[slot] in learners else [], True
+                    inputs[slot], [inputs[slot]] if inputs[slot] in learners else [], rename=True
                 )
-        results = tuple(self.local(value, layout) for value, layout in zip(op.results, choice[len(inputs) :]))
+        results = tuple(
+            self.local(value, layout) for value, layout in zip(op.results, choice[len(inputs) :], strict=True)
+        )
         held = [held_units(layout, self._mesh, self._at) for layout in choice]
 
         def offset(slot: int, dim: int) -> Size:
@@ -220,7 +228,7 @@ class _Lowering:
             shares = dict.fromkeys(share for _, share in cuts)
         # Operators misbehave on empty shards. Their results are empty too, or a sum of no terms.
         if 0 in shares and not rule.sums_itself:
-            for result, whole in zip(results, op.results):
+            for result, whole in zip(results, op.results, strict=True):
                 self._nothing(result, learners if whole.name in learning else [])
             return
         local = _as_view(rule.localize(local, op, offset) if rule.localize else local)

@@ -66,7 +66,9 @@ def prefetching(own: RankGraph, whole: Graph, groups: Sequence[Group]) -> RankGr
         for is_backward, every in ((False, forward), (True, backward)):
             uses = [use for use in every if use.axis == axis]
             gathers = []
-            for index, (use, reach) in enumerate(zip(uses, reaches([use.size for use in uses], budget))):
+            for index, (use, reach) in enumerate(
+                zip(uses, reaches([use.size for use in uses], budget), strict=True)
+            ):
                 slots[id(use.op)][is_backward, use.position] = (len(passes), index)
                 gathers.append(Gather(use.partition, reach, places.get(use.parameter), use.casts))
             passes.append((axis, gathers))
@@ -99,7 +101,9 @@ def _gather_of(op: Op, makers: dict[str, Op], parameters: set[str]) -> _Use | No
 
 def _loans_of(op: Op) -> Iterator[_Use]:
     """Of a route along several axes, only the first gather can start ahead."""
-    for position, (shard, ((axis, partition), *_)) in enumerate(zip(op.get("shards"), op.get("routes"))):
+    for position, (shard, ((axis, partition), *_)) in enumerate(
+        zip(op.get("shards"), op.get("routes"), strict=True)
+    ):
         if (size := _gathered_bytes(shard, partition)) is not None:
             yield _Use(op, position, axis, partition, size)
 

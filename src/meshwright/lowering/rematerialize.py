@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright import torch_compat
 from meshwright.lowering.autograd_collectives import Unchanged, first_order_only
 from meshwright.lowering.gather_queue import Queue, Slot
 from meshwright.lowering.group import Group, Partition
@@ -38,11 +39,14 @@ def regathering(
     """
     if not torch.is_grad_enabled():
         return body(*tensors)
-    loans = [_Loan(shard, route, groups) for shard, route in zip(shards, routes)]
-    for loan, slot in zip(loans, slots):
+    loans = [_Loan(shard, route, groups) for shard, route in zip(shards, routes, strict=True)]
+    for loan, slot in zip(loans, slots, strict=False):  # there are none without a queue
         if slot:
             loan.join(queues[slot[0]], slot[1])
-    by_memory = {(each.untyped_storage().data_ptr(), each.dtype): loan for each, loan in zip(wholes, loans)}
+    by_memory = {
+        (each.untyped_storage().data_ptr(), each.dtype): loan
+        for each, loan in zip(wholes, loans, strict=True)
+    }
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         loan = by_memory.get((tensor.untyped_storage().data_ptr(), tensor.dtype)) if tensor.numel() else None
@@ -99,7 +103,7 @@ def recomputed(
 
     `body` takes `more` after the tensors.
     """
-    inputs = [each if flag else each.detach() for each, flag in zip(tensors, learns)]
+    inputs = [each if flag else each.detach() for each, flag in zip(tensors, learns, strict=False)]
     how = (
         lambda *tensors: body(*tensors, *more),
         learns[len(inputs) :],
@@ -117,7 +121,9 @@ class _Recomputed(torch.autograd.Function):
         context.set_materialize_grads(False)
         context.save_for_backward(*inputs)
         results = tuple(each.detach() for each in body(*inputs))
-        context.mark_non_differentiable(*(each for each, flag in zip(results, learns) if not flag))
+        context.mark_non_differentiable(
+            *(each for each, flag in zip(results, learns, strict=True) if not flag)
+        )
         return results
 
     @staticmethod
@@ -126,15 +132,22 @@ class _Recomputed(torch.autograd.Function):
         (body, _, device, state), needed = context.how, context.needs_input_grad[1:]
         if all(each is None for each in gradients):
             return (None,) * (1 + len(needed))
-        inputs = [each.detach().requires_grad_(flag) for each, flag in zip(context.saved_tensors, needed)]
+        inputs = [
+            each.detach().requires_grad_(flag)
+            for each, flag in zip(context.saved_tensors, needed, strict=True)
+        ]
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(torch._C._DisableAutocast())  # its casts are in the graph already
+            stack.enter_context(torch_compat.without_autocast())  # its casts are in the graph already
             if state is not None:
                 stack.enter_context(restoring(device))
                 set_random_state(device, state)
             results = body(*inputs)
-        pairs = [(each, g) for each, g in zip(results, gradients) if g is not None and each.requires_grad]
+        pairs = [
+            (each, g)
+            for each, g in zip(results, gradients, strict=True)
+            if g is not None and each.requires_grad
+        ]
         del results
         torch.autograd.backward([each for each, _ in pairs], [gradient for _, gradient in pairs])
         return None, *(each.grad for each in inputs)

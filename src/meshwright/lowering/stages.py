@@ -66,7 +66,7 @@ def lower_stages(
     steps: dict[int, list[tuple[Op, Choice]]] = defaultdict(list)
     makers: dict[str, int] = {}
     users: dict[Value, set[int]] = defaultdict(set)
-    for stage, (op, choice) in zip(numbers, body.steps()):
+    for stage, (op, choice) in zip(numbers, body.steps(), strict=True):
         steps[stage].append((op, choice))
         makers.update((value.name, stage) for value in op.results)
         for value in op.inputs:
@@ -141,7 +141,7 @@ def _plain_sums(body: PlacedGraph) -> dict[str, tuple[int, ...]]:
 def _gradient_flows(body: PlacedGraph, stages: Sequence[int], loss: Value) -> set[tuple[str, int]]:
     """Each value that gets a gradient from the loss, with a stage from which it does."""
     learning, reached, flows = body.graph.needs_gradient, {loss.name}, set[tuple[str, int]]()
-    for stage, op in reversed(list(zip(stages, body.graph.ops))):
+    for stage, op in reversed(list(zip(stages, body.graph.ops, strict=True))):
         if any(value.name in reached and value.name in learning for value in op.results):
             names = [value.name for value in op.inputs if value.name in learning]
             reached.update(names)

@@ -103,7 +103,7 @@ class Costs:
         op, tensors = rule.op, rule.op.tensors
         if op.mark or not tensors:
             return 0.0
-        sizes = [self.largest_bytes(value, layout) for value, layout in zip(tensors, choice)]
+        sizes = [self.largest_bytes(value, layout) for value, layout in zip(tensors, choice, strict=True)]
         slots = range(len(tensors)) if rule.bytes_from is None else rule.bytes_from
         forward = sum(sizes[slot] for slot in slots) / self._bandwidth
         factors = [slot for slot, value in enumerate(op.inputs[:3]) if value.ndim > 1 and rule.multiply_adds]

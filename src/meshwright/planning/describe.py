@@ -80,7 +80,7 @@ def dist_ops(placed: PlacedGraph, costs: Costs) -> list[DistOp]:
 
 def _implementation(op: Op, choice: Choice, mesh: Mesh) -> str:
     ways = []
-    for name, strategy in zip(mesh.names, zip(*choice)):
+    for name, strategy in zip(mesh.names, zip(*choice, strict=True), strict=False):
         if isinstance(strategy[-1], Split):
             ways.append(f"result's dim {strategy[-1].dim} split over {name}")
         elif any(isinstance(placement, Split) for placement in strategy):
@@ -129,7 +129,7 @@ def summarize(placed: PlacedGraph, costs: Costs, limits: Sequence[int] | None) -
         collectives=collectives,
         replicated=[
             Replicated(op.target, op.module, op.line, taken)
-            for op, taken in zip(graph.ops, seconds)
+            for op, taken in zip(graph.ops, seconds, strict=True)
             if op.inputs and not has_rule(op)
         ],
         notes=[*placed.notes, *[one_at_a_time(times.obstacle)] * bool(times.obstacle)],

@@ -75,7 +75,7 @@ def usage(placed: PlacedGraph, costs: Costs) -> Usage:
         borrowed = np.minimum(sizes[kinds == "gradients"].sum(axis=0) - parts["gradients"], parts[part])
         parts[part], parts["gradients"] = parts[part] - borrowed, parts["gradients"] + borrowed
     held: list[dict[str, float]] = [defaultdict(float) for _ in range(ranks)]
-    for index, rank in zip(*np.nonzero(alive)):
+    for index, rank in zip(*np.nonzero(alive), strict=True):
         if name := spans[index].name:
             held[rank][name] += alive[index, rank] / spans[index].size[rank]
     at_peak = np.nonzero(alive[:, np.argmax(alive.sum(axis=0))])[0]
@@ -174,7 +174,7 @@ class _Timeline:
                 last = max(last, self._saved.get(value.name, 0))
             # A sum starts from all of its terms.
             sides = [step.after] + [step.before] * (is_backward and step.kind == "reduce-scatter")
-            for side, until in zip(sides, (last, first)):
+            for side, until in zip(sides, (last, first), strict=False):
                 part = "communication" if until == first else "activations"
                 size = costs.bytes_by_rank(value, side)
                 self.spans.append(_Span(part, None, size, first, until, self._share(value, first, until)))

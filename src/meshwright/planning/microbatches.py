@@ -58,7 +58,7 @@ def divide(placed: PlacedGraph, mesh: Mesh) -> Division | None:
     if axis is None and count == 1:
         return None
     flags = weighted(graph)
-    prelude = [op for op, is_weighted in zip(graph.ops, flags) if not is_weighted]
+    prelude = [op for op, is_weighted in zip(graph.ops, flags, strict=True) if not is_weighted]
     body = list(itertools.compress(placed.steps(), flags))
     try:
         _require_separable(placed, flags)
@@ -78,7 +78,7 @@ def divide(placed: PlacedGraph, mesh: Mesh) -> Division | None:
 
 def _require_separable(placed: PlacedGraph, flags: list[bool]) -> None:
     graph, has_read = placed.graph, False
-    for op, is_weighted in zip(graph.ops, flags):
+    for op, is_weighted in zip(graph.ops, flags, strict=True):
         if op.gives_size:
             raise _Obstacle(op, "gives a size that depends on a tensor's values")
         if is_weighted and op.is_random and not op.draws:
@@ -100,7 +100,7 @@ class _Rows:
     def rewrite(self, op: Op, choice: Choice) -> list[tuple[Op, Choice]]:
         have = [self.known.get(value.name) for value in op.inputs]
         strategy = self._affine(op, have) if PARTIAL in have else self._strategy(op, have)
-        for slot, (value, placement) in enumerate(zip(op.tensors, strategy)):
+        for slot, (value, placement) in enumerate(zip(op.tensors, strategy, strict=True)):
             if not self._accounts_for(value, placement):
                 raise _Obstacle(op, "mixes the rows of the batch")
             if slot >= len(op.inputs):

@@ -64,7 +64,7 @@ def is_local(op: Op, choice: Choice, layouts: Mapping[str, Layout], written: Col
         return False
     return all(
         is_whole(strategy) or any(rule_for(op).following(*each) == strategy for each in enumerate(strategy))
-        for strategy in zip(*choice)
+        for strategy in zip(*choice, strict=True)
     )
 
 
@@ -84,7 +84,7 @@ def following(op: Op, slot: int, layout: Layout) -> Choice | None:
     rule = rule_for(op)
     strategies = [rule.whole() if each == REPLICATED else rule.following(slot, each) for each in layout]
     found = [strategy for strategy in strategies if strategy is not None]
-    choice = tuple(zip(*found))
+    choice = tuple(zip(*found, strict=True))
     return choice if len(found) == len(layout) and all(map(is_valid, choice)) else None
 
 

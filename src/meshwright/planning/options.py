@@ -103,11 +103,13 @@ class Options:
         strategies = self.strategies_on(mesh)
         data_axes = tuple(axis for axis, name in enumerate(strategies) if name not in ("tensor", "pipeline"))
         return Execution(
-            self.recompute,
-            data_axes if self.has_local_inputs else None,
-            next((a for a, name in enumerate(strategies) if name == "pipeline" and mesh.shape[a] > 1), None),
-            self.microbatches,
-            self.nz_weights,
+            recompute=self.recompute,
+            data_axes=data_axes if self.has_local_inputs else None,
+            pipeline_axis=next(
+                (a for a, name in enumerate(strategies) if name == "pipeline" and mesh.shape[a] > 1), None
+            ),
+            microbatches=self.microbatches,
+            nz_weights=self.nz_weights,
         )
 
 
@@ -119,7 +121,9 @@ def _strategies(mesh: Mesh, strategy: str | Mapping[str, str]) -> tuple[str, ...
         if each not in STRATEGIES:
             raise PlanError(f"The strategy {each!r} is not available. Use one of: {', '.join(STRATEGIES)}.")
     staged = [
-        name for name, size in zip(mesh.names, mesh.shape) if by_axis.get(name) == "pipeline" and size > 1
+        name
+        for name, size in zip(mesh.names, mesh.shape, strict=True)
+        if by_axis.get(name) == "pipeline" and size > 1
     ]
     if len(staged) > 1:
         raise PlanError(
@@ -135,5 +139,5 @@ def _per_rank(mesh: Mesh, name: str, given: Any, parse: Any) -> tuple[Any, ...]:
         return (parse(given),) * mesh.size
     if len(given) != mesh.size:
         raise PlanError(f"{name}= has {len(given)} entries for {mesh.size} ranks. Give one, or one per rank.")
-    by_rank = dict(zip(sorted(mesh.ranks), map(parse, given)))
+    by_rank = dict(zip(sorted(mesh.ranks), map(parse, given), strict=True))
     return tuple(by_rank[rank] for rank in mesh.ranks)

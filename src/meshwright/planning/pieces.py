@@ -25,7 +25,7 @@ def unseen_layouts(graph: Graph, costs: Costs, options: Options) -> dict[str, La
             stay_whole = ("data", "auto") if costs.whole_bytes(value) < _SMALL_BYTES else ("data",)
             layouts[value.name] = tuple(
                 REPLICATED if parts == 1 or name in stay_whole else Split(0, Cut.plain(value.shape[0]))
-                for name, parts in zip(options.strategies_on(costs.mesh), costs.mesh.shape)
+                for name, parts in zip(options.strategies_on(costs.mesh), costs.mesh.shape, strict=True)
             )
     return layouts
 

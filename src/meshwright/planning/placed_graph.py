@@ -82,14 +82,14 @@ class PlacedGraph(msgspec.Struct, frozen=True, dict=True):
         )
 
     def steps(self) -> Iterator[tuple[Op, Choice]]:
-        return zip(self.graph.ops, self.choices)
+        return zip(self.graph.ops, self.choices, strict=True)
 
     @functools.cached_property
     def layouts(self) -> dict[str, Layout]:
         """The layout in which each value comes into being."""
         layouts = dict(self.sources)
         for op, choice in self.steps():
-            layouts.update(zip((value.name for value in op.results), choice[len(op.inputs) :]))
+            layouts.update(zip((value.name for value in op.results), choice[len(op.inputs) :], strict=True))
         return layouts
 
     def output_layouts(self) -> list[Layout | None]:

@@ -86,7 +86,7 @@ class Plan:
         return summarize(with_pieces(self._placed), self._costs, self._limits)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        axes, hardware = dict(zip(self.mesh.names, self.mesh.shape)), self._costs.hardware
+        axes, hardware = dict(zip(self.mesh.names, self.mesh.shape, strict=True)), self._costs.hardware
         plan_file.write(
             path, plan_file.Contents(axes, self.mesh.ranks, hardware, self._limits, self._pins, self._placed)
         )

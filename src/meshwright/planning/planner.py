@@ -116,8 +116,12 @@ class Planner:
     def costs(self, graph: Graph, call: Arguments | None = None) -> Costs:
         """At the sizes of `call`, or else of the captured call."""
         sizes: dict[int, Any] = dict(graph.sizes)
-        for given, shape in zip(graph.given, call.whole_shapes() if call else ()):
-            sizes |= {symbol.number: size for symbol, size in zip(given, shape) if isinstance(symbol, Symbol)}
+        for given, shape in zip(graph.given, call.whole_shapes() if call else (), strict=False):
+            sizes |= {
+                symbol.number: size
+                for symbol, size in zip(given, shape, strict=False)
+                if isinstance(symbol, Symbol)
+            }
         blocked = blocked_weights(graph, self.options.nz_weights)
         return Costs(self.mesh._finer(graph.axes), self.hardware, sizes, blocked)
 

@@ -52,7 +52,7 @@ def gathered_ahead(
         backward.sort(key=lambda use: -use[1])
         for uses in ([(move, move.position) for move in forward], backward):
             started = 0
-            for (_, now), reach in zip(uses, reaches([sizes[move] for move, _ in uses], budget)):
+            for (_, now), reach in zip(uses, reaches([sizes[move] for move, _ in uses], budget), strict=True):
                 yield from ((move, now, then) for move, then in uses[started + 1 : reach + 1] if then != now)
                 started = reach
 

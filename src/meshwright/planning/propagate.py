@@ -36,7 +36,7 @@ def follow(
     if graph.train:
         refuse_batch_norm(graph)
     parts = costs.mesh.shape[axis]
-    known = dict(zip(_roles(searched.graph.ops), stages_of(searched, axis, parts)))
+    known = dict(zip(_roles(searched.graph.ops), stages_of(searched, axis, parts), strict=True))
     stages = list(itertools.accumulate((known.get(role, 0) for role in _roles(graph.ops)), max))
     whole = {name: with_placement(layout, axis, REPLICATED) for name, layout in sources.items()}
     placed = _follow(unstaged(searched, axis), graph, whole, costs)
@@ -78,15 +78,15 @@ def _propagate(
     searched: PlacedGraph, graph: Graph, sources: dict[str, Layout], homes: Mapping[str, Layout], costs: Costs
 ) -> PlacedGraph:
     """`homes` has the layouts of written memory. Operators on any other may run as if they made copies."""
-    models = dict(zip(_roles(searched.graph.ops), searched.steps()))
+    models = dict(zip(_roles(searched.graph.ops), searched.steps(), strict=True))
     layouts, holdings, choices = {**sources, **homes}, Holdings(graph.written), []
     settled, state = set(homes), homes.keys() & sources.keys()
-    for role, op in zip(_roles(graph.ops), graph.ops):
+    for role, op in zip(_roles(graph.ops), graph.ops, strict=True):
         model = models.get(role)
         # Where the searched plan communicates, so does this one, or a gather put off could cost several.
         communicates = model is not None and any(
             step.communicates
-            for value, layout in zip(model[0].inputs, model[1])
+            for value, layout in zip(model[0].inputs, model[1], strict=False)
             for step in route(searched.layouts[value.name], layout)
         )
         fixed = {slot: layouts[name] for slot in op.aliased if (name := op.tensors[slot].name) in settled}
@@ -96,9 +96,9 @@ def _propagate(
         choice = _choose(
             rule_for(op), layouts, holdings, fixed, state, model[1] if model else None, communicates, costs
         )
-        for value, layout in zip(op.inputs, choice):
+        for value, layout in zip(op.inputs, choice, strict=False):
             holdings.obtain(value.name, layouts, layout)
-        layouts.update(zip((value.name for value in op.results), choice[len(op.inputs) :]))
+        layouts.update(zip((value.name for value in op.results), choice[len(op.inputs) :], strict=True))
         choices.append(choice)
     return PlacedGraph(graph, sources, tuple(choices), searched.proportions, (), searched.execution)
 
@@ -140,10 +140,10 @@ def _choose(
         )
 
     def rank(choice: Choice) -> tuple[bool, float, bool, float]:
-        imitates = list(zip(*choice)) == imitations
+        imitates = list(zip(*choice, strict=True)) == imitations
         moves = [
             (value, step)
-            for value, layout in zip(inputs, choice)
+            for value, layout in zip(inputs, choice, strict=False)
             for step in holdings.steps(value.name, layouts, layout)
             if step.communicates
         ]

@@ -41,16 +41,18 @@ def moves(placed: PlacedGraph, mesh: Mesh) -> Iterator[Reshard]:
             yield Reshard(value, step, index)
             arrivals[value.name, step.after] = (*arrivals.get((value.name, step.before), ()), step)
             if learns and (backward := transposed(step)):
-                yield Reshard(value, backward, index, True)
+                yield Reshard(value, backward, index, is_backward=True)
         arrival = arrivals.get((value.name, layout), ())
         if index < len(graph.ops) and graph.train and is_gathered_again(graph, graph.ops[index], value):
             yield from (
-                Reshard(value, step, index, True, True) for step in arrival if step.kind == "all-gather"
+                Reshard(value, step, index, is_backward=True, is_repeat=True)
+                for step in arrival
+                if step.kind == "all-gather"
             )
         for step in gradient_sums(arrival, layout, axes) if learns else ():
             if (value.name, step) not in summed:
                 summed.add((value.name, step))
-                yield Reshard(value, step, index, True)
+                yield Reshard(value, step, index, is_backward=True)
 
 
 def is_gathered_again(graph: Graph, op: Op, value: Value) -> bool:

@@ -27,7 +27,9 @@ def saved_by(op: Op, learning: frozenset[str]) -> tuple[Value, ...]:
     if name in _PRODUCTS.split() or name == "addmm":  # each factor is needed for the other's gradient
         factors = op.inputs[1:] if name == "addmm" else op.inputs[:2]
         return tuple(
-            own for own, other in zip(factors, factors[::-1]) if len(factors) == 2 and other.name in learning
+            own
+            for own, other in zip(factors, factors[::-1], strict=True)
+            if len(factors) == 2 and other.name in learning
         )
     if name == "embedding":
         return op.inputs[1:]

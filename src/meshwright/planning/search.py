@@ -72,7 +72,7 @@ def given_layouts(graph: Graph, inputs: Sequence[Layout | None], costs: Costs) -
         if value.name in graph.pins or value.name in graph.written or costs.whole_bytes(value) > _SMALL_BYTES
     }
     given = {value.name: replicated(costs.mesh) for value in graph.sources() if value.name not in free}
-    return given | {value.name: layout for value, layout in zip(graph.inputs, inputs) if layout}
+    return given | {value.name: layout for value, layout in zip(graph.inputs, inputs, strict=False) if layout}
 
 
 class _Search:
@@ -141,7 +141,7 @@ class _Search:
         notes += [
             f"The axis {name!r} has no batch to split, so its ranks all do the same work. Plan with a batch "
             "of 2 or more."
-            for name, parts, strategy in zip(mesh.names, mesh.shape, self._strategies)
+            for name, parts, strategy in zip(mesh.names, mesh.shape, self._strategies, strict=True)
             if strategy in ("data", "fsdp") and parts > 1 and self._graph.batch is None
         ]
         placed = tied(PlacedGraph(self._graph, sources, choices, mesh._proportions, tuple(notes), execution))

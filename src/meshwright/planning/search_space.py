@@ -126,7 +126,12 @@ class SearchSpace:
 
         self.nodes = list(self._nodes.values())
         self.flows = Counter(
-            Flow(made[name], tuple(dict.fromkeys(ports)), name in graph.weightlike, name in learning)
+            Flow(
+                made[name],
+                tuple(dict.fromkeys(ports)),
+                is_weight=name in graph.weightlike,
+                learns=name in learning,
+            )
             for name, ports in uses.items()
         )
         self.is_large = self._shares and sum(parts > 1 for parts in mesh.shape) > 1
@@ -178,7 +183,7 @@ class SearchSpace:
 
 def combinations(options: Sequence[Sequence[Strategy]]) -> Iterable[Choice]:
     """Each way to take one strategy per axis in which axes that split the same dim agree on its cut."""
-    choices = (tuple(zip(*strategies)) for strategies in itertools.product(*options))
+    choices = (tuple(zip(*strategies, strict=True)) for strategies in itertools.product(*options))
     return (choice for choice in choices if all(map(is_valid, choice)))
 
 
@@ -217,7 +222,7 @@ def _seeds(node: Node) -> Iterable[Strategy]:
             if isinstance(size, int) and 1 < (width := math.gcd(size, BLOCK)) < size:
                 yield (Split(dim, Cut(1, size // width, (width,))),)
     else:
-        yield from zip(*node.choices[0])
+        yield from zip(*node.choices[0], strict=True)
 
 
 def _form(op: Op, makers: list[str]) -> bytes:

@@ -76,7 +76,9 @@ class Problem:
 
     def _by_pick(self, amounts: Amounts) -> dict[int, float]:
         return {
-            pick: amount for node, each in amounts.items() for pick, amount in zip(self._picks[node], each)
+            pick: amount
+            for node, each in amounts.items()
+            for pick, amount in zip(self._picks[node], each, strict=True)
         }
 
     def _variable(self, price: float) -> int:
@@ -92,7 +94,7 @@ class Problem:
     def _by_layout(self, port: Port, learns: bool) -> dict[_End, dict[int, float]]:
         node, slot = port
         picks: dict[_End, dict[int, float]] = defaultdict(dict)
-        for pick, choice in zip(self._picks[node], node.choices):
+        for pick, choice in zip(self._picks[node], node.choices, strict=True):
             picks[choice[slot], entering_axes(choice, slot) if learns else ()][pick] = -1.0
         return picks
 
@@ -101,7 +103,7 @@ class Problem:
         prices: dict[Step, float] = {}
         shared: dict[Step, int] = {}
         for use in flow.uses:
-            leaving, arriving = self._by_layout(flow.source, False), self._by_layout(use, flow.learns)
+            leaving, arriving = self._by_layout(flow.source, learns=False), self._by_layout(use, flow.learns)
             needs: list[tuple[int, Sequence[Step]]] = []
             for source in leaving:
                 for target in self._targets(flow, use, source[0], arriving):

@@ -82,7 +82,7 @@ def staged(placed: PlacedGraph, stages: Sequence[int], parts: int, moves_weights
     assert axis is not None
     sources = dict(placed.sources)
     free = {value.name for value in graph.parameters if value.ndim and moves_weights} - graph.written
-    for (op, choice), stage, is_weighted in zip(placed.steps(), stages, weighted(graph)):
+    for (op, choice), stage, is_weighted in zip(placed.steps(), stages, weighted(graph), strict=True):
         chunk, owner = divmod(stage, parts)
         if is_weighted and rule_for(op).following(0, owner):
             op, choice = op.replace(chunk=chunk), tuple(with_placement(each, axis, owner) for each in choice)

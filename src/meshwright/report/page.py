@@ -74,7 +74,7 @@ def _time(summary: Summary) -> Iterator[Markup]:
     amounts = {"compute": summary.compute_seconds, "communication": summary.communication_seconds}
     parts = [
         (colour, f"{name} {wording.seconds(amount)} ({wording.share(amount, step)})", amount)
-        for colour, (name, amount) in zip(("compute", "communication"), amounts.items())
+        for colour, (name, amount) in zip(("compute", "communication"), amounts.items(), strict=True)
     ]
     rows = [_bar("one step" if summary.train else "one call", parts, step, wording.seconds(step))]
     for axis, amount in by_axis.items():

@@ -84,10 +84,10 @@ def _bands(split: SplitDim | None, weight: Weight, mesh: Mesh) -> list[_Band]:
     positions = itertools.product(*(range(mesh.shape[mesh.names.index(axis)]) for axis in split.axes))
     return [
         _Band(
-            dict(zip(split.axes, position)),
+            dict(zip(split.axes, position, strict=True)),
             [(start / end, length / end) for start, length in runs if length and start < end],
         )
-        for position, runs in zip(positions, split.runs)
+        for position, runs in zip(positions, split.runs, strict=True)
     ]
 
 

@@ -114,10 +114,10 @@ def _remainder(counts_and_seconds: Sequence[tuple[int, float]]) -> Iterator[Text
 def _table(header: list[str], rows: list[list[str]], left_columns: int) -> Iterator[Text]:
     cells = [header, *([f"  {first}", *rest] for first, *rest in rows)]
     cells = [[printable(cell) for cell in row] for row in cells]
-    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=False)]
 
     def aligned(row: list[str]) -> str:
-        padded = ((cell, " " * (width - cell_len(cell))) for cell, width in zip(row, widths))
+        padded = ((cell, " " * (width - cell_len(cell))) for cell, width in zip(row, widths, strict=False))
         return "  ".join(
             cell + pad if index < left_columns else pad + cell for index, (cell, pad) in enumerate(padded)
         )

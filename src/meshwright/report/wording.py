@@ -14,7 +14,7 @@ def fits(summary: Summary) -> bool | None:
     """None where no limit is known."""
     if summary.limit_bytes is None:
         return None
-    return all(peak <= limit for peak, limit in zip(summary.peak_bytes, summary.limit_bytes))
+    return all(peak <= limit for peak, limit in zip(summary.peak_bytes, summary.limit_bytes, strict=True))
 
 
 def verdict(summary: Summary) -> str:
@@ -34,7 +34,9 @@ def devices(summary: Summary) -> str:
     mesh = summary.mesh
     names = summary.hardware * mesh.size if len(summary.hardware) == 1 else summary.hardware
     kinds = " and ".join(f"{count} x {name}" for name, count in Counter(names).items())
-    return f"{kinds} as {','.join(f'{name}={size}' for name, size in zip(mesh.names, mesh.shape))}"
+    return (
+        f"{kinds} as {','.join(f'{name}={size}' for name, size in zip(mesh.names, mesh.shape, strict=True))}"
+    )
 
 
 def captured_for(summary: Summary) -> str:

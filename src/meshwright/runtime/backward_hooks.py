@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.pytree import Flattener
 from meshwright.runtime.engine import Engine
 
@@ -37,7 +38,7 @@ def watch_backward(engine: Engine, result: Any, compares: bool) -> None:
             sample = gradient.detach().to_dense().take(steps)
             world.samples.append(to_host((sample.abs() if sample.is_complex() else sample).float()))
 
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_compat.without_subclass_overrides():
         for output in flat.leaves:
             if output.grad_fn:
                 output.grad_fn.register_prehook(functools.partial(arrive, output.output_nr))

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.object_kinds import IS_INTERNAL
 from meshwright.capture.own_forward import OWN_FORWARD, own_forward
 from meshwright.capture.recorder import current_recorder
@@ -71,7 +72,7 @@ class Dispatcher:
         """A home for a part alone, under the path that it had."""
         for name in reversed(path.split(".")):
             child, part = part, torch.nn.Module()
-            part._modules[name] = child
+            torch_compat.child_table(part)[name] = child
         dispatcher = copy.deepcopy(self)
         dispatcher.engine_of(part)
         return dispatcher

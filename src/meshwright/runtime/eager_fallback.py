@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
+from meshwright import torch_compat
 from meshwright.backends.cpu.topk_head import without_pruning
 from meshwright.capture.call import Arguments, State
 from meshwright.capture.fast_path import like_fast_path
@@ -23,6 +23,7 @@ from meshwright.runtime.guards.inputs import InputDigest
 from meshwright.runtime.guards.rank_consistency import differing_values
 from meshwright.runtime.local_inputs.batch import Call
 from meshwright.runtime.shared_rng import drawing_as_first_rank
+from meshwright.torch_compat import tree_leaves, tree_map_only
 from meshwright.weights.shard import gather, shard_in
 
 
@@ -60,7 +61,7 @@ def _run(engine: Engine, module: torch.nn.Module, given: Call, wholes: GatheredW
 def _on_device(engine: Engine, given: Call) -> Iterator[Call]:
     """Also makes whole the state that earlier calls have left split."""
     call, world = engine.arguments(*given), engine.world
-    for tensor, layout, shape in zip(call.tensors, call.layouts, call.whole_shapes()):
+    for tensor, layout, shape in zip(call.tensors, call.layouts, call.whole_shapes(), strict=True):
         if layout:
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = gather(tensor.detach(), layout, shape, engine.mesh, world.rank, engine.groups)
@@ -76,17 +77,17 @@ def _on_device(engine: Engine, given: Call) -> Iterator[Call]:
     if not moved:
         yield given
         return
-    versions = {key: copy.is_inference() or copy._version for key, (_, copy) in moved.items()}
+    versions = {key: torch_compat.version_of(copy) for key, (_, copy) in moved.items()}
     yield _with_tensors(call, given, [moved.get(id(each), (each, each))[1] for each in call.tensors])
     for key, (tensor, copy) in moved.items():
-        if versions[key] != (copy.is_inference() or copy._version):
+        if versions[key] != torch_compat.version_of(copy):
             tensor.copy_(copy)
 
 
 def _with_tensors(call: Arguments, given: Call, tensors: list[torch.Tensor]) -> Call:
     """Arguments that hold none of the changed tensors stay the caller's own objects."""
     args, kwargs = Builder(tensors, [], tensors[0].device, call.counters, call.objects).build(call.tree)
-    changed = {id(old) for old, new in zip(call.tensors, tensors) if old is not new}
+    changed = {id(old) for old, new in zip(call.tensors, tensors, strict=True) if old is not new}
 
     def chosen(old: Any, new: Any) -> Any:
         held = Arguments([old], {}, State(), "cpu").tensors

@@ -15,7 +15,6 @@ import torch
 from meshwright.backends.base import Backend
 from meshwright.backends.device_graphs import BetweenGraphs
 from meshwright.backends.kernel_checks import KernelChecks
-from meshwright.backends.observers import is_observed
 from meshwright.backends.registry import backend_for
 from meshwright.capture.call import Arguments, State
 from meshwright.capture.graph_breaks import ModelFailure
@@ -35,6 +34,7 @@ from meshwright.runtime.variant import Variant
 from meshwright.runtime.variant_cache import RunsAsWritten, VariantCache
 from meshwright.sharding.layout import Layout
 from meshwright.sharding.sizes import evaluate
+from meshwright.torch_compat import is_observed
 from meshwright.weights.names import named_weights
 
 _PLAN, _REFUSAL, _FAILURE = b"p", b"r", b"f"
@@ -215,9 +215,9 @@ class Engine:
         cache = self._cache_of(part)
         is_touched = is_outermost and (self.weights.is_touched() or self._is_original_changed())
         changes = Changes(
-            cache.guard.is_changed(),
-            self.kernel_checks.has_unreported,
-            is_touched or (is_new and is_outermost),
+            has_changed=cache.guard.is_changed(),
+            has_checked_kernels=self.kernel_checks.has_unreported,
+            has_touched_weights=is_touched or (is_new and is_outermost),
         )
         title = f"{part} of {self.title}" if part else self.title
         changes = self._consistency.start(title, self._with_mode(call, part), changes, self.backend.transfers)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from meshwright import torch_compat
 from meshwright.capture.object_kinds import INTERNAL, SHARD
 from meshwright.errors import ShardingError
+from meshwright.torch_compat import tree_map_only
 from meshwright.weights.shard import Shard, shard_in
 from meshwright.weights.sources import select
 
@@ -24,7 +25,7 @@ _ON_THE_SHARD = frozenset(
     {"requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "grad_fn"}
 )
 _current: ContextVar[GatheredWeights | None] = ContextVar("wholes", default=None)
-_plain = torch._C.DisableTorchFunctionSubclass
+_plain = torch_compat.without_subclass_overrides
 
 
 def current_gathered() -> GatheredWeights | None:
@@ -53,7 +54,7 @@ class _Held:
 class _WholeWeight(torch.Tensor):
     """Has the gradient of the weight that it was gathered from, and notes who takes its `data`."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.NO_TORCH_FUNCTION
 
     @property
     def data(self) -> torch.Tensor:
@@ -106,9 +107,9 @@ class GatheredWeights:
         if id(tensor) not in self._held:
             _require_gatherable(tensor, shard)
             is_buffer = not isinstance(tensor, torch.nn.Parameter)
-            with using(None), torch.inference_mode(False), torch.enable_grad():
+            with using(None), torch.inference_mode(mode=False), torch.enable_grad():
                 whole = shard.gather(tensor)
-            held = self._held[id(tensor)] = _Held(tensor, whole, whole._version, is_buffer)
+            held = self._held[id(tensor)] = _Held(tensor, whole, torch_compat.version_of(whole), is_buffer)
             vars(whole).update(
                 {name: each for name, each in vars(tensor).items() if name != SHARD}, **{_HELD: held}
             )
@@ -140,9 +141,9 @@ class GatheredWeights:
     def write_back(self) -> None:
         with using(None), _plain(), torch.no_grad():
             for held in self._held.values():
-                if held.is_exposed or held.whole._version != held.version:
+                if held.is_exposed or torch_compat.version_of(held.whole) != held.version:
                     held.shard.data.copy_(select(held.whole, vars(held.shard)[SHARD].selection))
-                    held.version = held.whole._version
+                    held.version = torch_compat.version_of(held.whole)
 
     def refresh(self, written: Collection[str]) -> None:
         """After a program has written to the shards of these weights."""
@@ -166,7 +167,11 @@ def _require_gatherable(tensor: torch.Tensor, shard: Shard) -> None:
             f"forward uses a tensor that was computed from this rank's shard of {shard.name}. Compute it "
             "from meshwright.whole of the weight."
         )
-    if tensor.requires_grad and not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+    if (
+        tensor.requires_grad
+        and not torch_compat.is_forward_ad_enabled()
+        and not torch.is_inference_mode_enabled()
+    ):
         raise ShardingError(
             f"A torch.autograd.Function is given this rank's shard of {shard.name}. Pass it "
             "meshwright.whole of the weight, which changes nothing on one device."

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from meshwright.backends.registry import backend_for
-from meshwright.capture.tied_weights import is_wrapper
 from meshwright.distributed.world import World
 from meshwright.lowering.localize import localize
 from meshwright.planning.placed_graph import PlacedGraph
@@ -18,6 +17,7 @@ from meshwright.planning.tied_weights import kept_ties
 from meshwright.runtime.shard_tensor import mark
 from meshwright.sharding.mesh import Mesh
 from meshwright.support.progress import Progress
+from meshwright.torch_compat import is_wrapper
 from meshwright.weights import staging
 from meshwright.weights.names import named_weights
 from meshwright.weights.shard import Shard, selection
@@ -64,7 +64,7 @@ def load_shards(
             share_memory(shards, current, tie)
 
     stage = progress.stage("Loading this rank's weights", sum(sizes.values()))
-    with torch.inference_mode(False), stage as advance, staging.kept_open():
+    with torch.inference_mode(mode=False), stage as advance, staging.kept_open():
         # The ranks compare values between these steps, when none of them can have failed unknown to the rest.
         for is_compared, names in itertools.groupby(
             sources, lambda name: isinstance(sources[name], FromRankZero)

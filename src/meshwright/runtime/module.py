@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.own_forward import OWN_CLASS, OWN_FORWARD, own_forward
 from meshwright.capture.recorder import current_recorder
 from meshwright.errors import MeshwrightError, ShardingError
@@ -108,7 +109,7 @@ def install(
     """From here on, calling `module` runs this rank's programs."""
     dispatcher, original = Dispatcher(make), type(module)
     for path, part in module.named_modules():
-        for name in ("_parameters", "_buffers"):
+        for name in torch_compat.WEIGHT_TABLES:
             if any(map(shard_in, getattr(part, name).values())):
                 setattr(part, name, ShardTable(getattr(part, name)))
         if path and holds_shards(part):
@@ -123,7 +124,9 @@ def install(
         return own_forward(self)(*args, **kwargs)  # it calls itself, or is inside a model that is captured
 
     members = {"forward": forward, "__module__": original.__module__, "__qualname__": original.__qualname__}
-    vars(module).update({OWN_FORWARD: vars(module).pop("forward", None), "_meshwright_dispatcher": dispatcher})
+    vars(module).update(
+        {OWN_FORWARD: vars(module).pop("forward", None), "_meshwright_dispatcher": dispatcher}
+    )
     module.__class__ = type(original.__name__, (mixin, original), members | {OWN_CLASS: original})
     dispatcher.engine_of(module)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.call import Arguments, State
 from meshwright.capture.model import require_shapes
 from meshwright.capture.model_copy import copy_on_same_memory
@@ -162,7 +163,7 @@ def _refuse_what_is_lost(module: torch.nn.Module, others: Snapshot, used: Collec
                     "Register it as a buffer, or take it from the parameter inside forward."
                 )
     for name, parameter in module.named_parameters():
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if any(torch_compat.gradient_hooks(parameter)):
             raise ShardingError(
                 f"{name} has a hook on its gradient, which its shards would not have. Register it on the "
                 "split model's parameter, where it sees this rank's part."

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.object_kinds import IS_INTERNAL
 from meshwright.capture.patching import replaced
 from meshwright.distributed.world import WAIT_SECONDS
@@ -97,7 +98,7 @@ def _export_whole(
         if world.rank == 0:
             wholes |= {id(e): torch.nn.Parameter(wholes[id(e)], e.requires_grad) for e in module.parameters()}
             tables: list[Any] = [
-                table for part in module.modules() for table in (part._parameters, part._buffers)
+                table for part in module.modules() for table in torch_compat.weight_tables(part)
             ]
             for table in tables:
                 stack.callback(table.update, shards := dict(table.items()))

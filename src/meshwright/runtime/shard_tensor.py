@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from meshwright import torch_compat
 from meshwright.backends.tensor_types import PLAIN_TYPES
 from meshwright.capture.frames import is_users
 from meshwright.capture.object_kinds import SHARD, is_foundation
@@ -26,7 +26,9 @@ from meshwright.capture.recorder import current_recorder
 from meshwright.distributed.collective_lock import is_in_backward
 from meshwright.errors import ShardingError
 from meshwright.runtime.gathered_weights import GatheredWeights, current_gathered
+from meshwright.runtime.shard_norms import refuse_total_norm
 from meshwright.runtime.shard_ops import CrossesShards, shard_of_result
+from meshwright.torch_compat import tree_leaves
 from meshwright.weights.shard import Shard, shard_in, shard_of_state
 
 T = TypeVar("T", torch.Tensor, None)
@@ -36,9 +38,9 @@ _OURS = (f"{Path(__file__).parents[1]}{os.sep}", "<meshwright")
 _SAFETENSORS = f"{os.sep}safetensors{os.sep}"
 _FACTS = """dtype device ndim dim layout requires_grad is_leaf is_cuda is_cpu is_meta is_sparse is_nested
     is_complex is_floating_point is_inference element_size itemsize _version get_device __hash__"""
+_NORMS = (torch.linalg.vector_norm.__name__, torch_compat.foreach_norm.__name__)
 _SAME_FOR_WHOLE = frozenset(_FACTS.split())
-_GRAD = vars(torch._C.TensorBase)["grad"]
-_plain = torch._C.DisableTorchFunctionSubclass
+_plain = torch_compat.without_subclass_overrides
 
 
 class ShardTensor(torch.Tensor):
@@ -48,6 +50,8 @@ class ShardTensor(torch.Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.__name__
         name = function.__self__.__name__ if name == "__get__" else name
+        if name in _NORMS and torch_compat.is_in_total_norm():
+            refuse_total_norm(tree_leaves(args))
         if not (name in _SAME_FOR_WHOLE or torch.compiler.is_compiling()):
             if wholes := current_gathered():
                 return wholes.call(function, name, args, kwargs)
@@ -61,7 +65,7 @@ class ShardTensor(torch.Tensor):
     @property
     def grad(self) -> torch.Tensor | None:
         with _plain():
-            gradient: torch.Tensor | None = _GRAD.__get__(self)
+            gradient: torch.Tensor | None = torch_compat.GRAD_DESCRIPTOR.__get__(self)
         if type(gradient) is torch.Tensor and not torch.compiler.is_compiling():
             mark(gradient, vars(self)[SHARD])
         return gradient
@@ -69,7 +73,7 @@ class ShardTensor(torch.Tensor):
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
         with _plain():
-            _GRAD.__set__(self, gradient)
+            torch_compat.GRAD_DESCRIPTOR.__set__(self, gradient)
 
     @grad.deleter
     def grad(self) -> None:
@@ -81,7 +85,7 @@ class ShardTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if isinstance(self, torch.nn.Parameter):
             values = _unmarked(self).detach().clone(memory_format=torch.preserve_format)
-            twin = torch.Tensor._make_subclass(_class_without_mark(self), values, self.requires_grad)
+            twin = torch_compat.make_subclass(_class_without_mark(self), values, self.requires_grad)
         else:
             twin = copy.deepcopy(_unmarked(self).detach(), memo).requires_grad_(self.requires_grad)
         vars(twin).update(vars(self))
@@ -132,7 +136,7 @@ def mark(tensor: torch.Tensor, shard: Shard) -> torch.Tensor:
     """Makes this very object a shard. One of a class that runs its operators itself keeps that."""
     kind = type(tensor)
     if isinstance(tensor, torch.nn.Parameter):
-        vars(tensor)["_is_param"] = True
+        vars(tensor)[torch_compat.IS_PARAMETER] = True
     vars(tensor)[SHARD] = shard
     if kind in (torch.Tensor, torch.nn.Parameter):
         tensor.__class__ = ShardTensor
@@ -164,7 +168,7 @@ def _class_with_mark(kind: type) -> type:
 
 def _class_without_mark(tensor: torch.Tensor) -> Any:
     kind = getattr(type(tensor), "_unmarked", type(tensor))
-    return torch.nn.Parameter if kind is torch.Tensor and "_is_param" in vars(tensor) else kind
+    return torch.nn.Parameter if kind is torch.Tensor and torch_compat.IS_PARAMETER in vars(tensor) else kind
 
 
 def _unmarked(tensor: torch.Tensor) -> torch.Tensor:
@@ -204,7 +208,7 @@ def _checked(function: Any, name: str, args: Any, kwargs: dict[str, Any], caller
         result = function(*args, **kwargs)
         results = list(result) if isinstance(result, list | tuple) and name != "tolist" else [result]
         if function is torch.autograd.grad:
-            pairs = [(each, shard_in(source)) for each, source in zip(results, args[1])]
+            pairs = [(each, shard_in(source)) for each, source in zip(results, args[1], strict=False)]
         else:
             pairs = list(_shards_of(name, args, kwargs, sources, results, caller))
     for each, shard in pairs:
@@ -218,7 +222,7 @@ def _shards_of(
     name: str, args: Any, kwargs: Any, sources: list[ShardTensor], results: list[Any], caller: types.FrameType
 ) -> Iterator[tuple[Any, Shard | None]]:
     is_foreach = name.startswith("_foreach_") and isinstance(args[0], list | tuple)
-    for source, result in zip(args[0] if is_foreach else sources[:1] * len(results), results):
+    for source, result in zip(args[0] if is_foreach else sources[:1] * len(results), results, strict=False):
         if shard := shard_in(source):
             try:
                 yield result, shard_of_result(name, args, kwargs, source, shard, result)

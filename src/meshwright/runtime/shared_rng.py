@@ -34,7 +34,7 @@ def drawing_as_first_rank(world: World, in_python_too: bool = False) -> Iterator
     own = [each.read() for each in generators]
     digests = world.numbers(*map(zlib.crc32, own))
     with contextlib.ExitStack() as stack:
-        for generator, state, by_rank in zip(generators, own, zip(*digests)):
+        for generator, state, by_rank in zip(generators, own, zip(*digests, strict=True), strict=True):
             if len(set(by_rank)) > 1 and (first := world.exchange(b"" if world.rank else state)[0]) != state:
                 generator.write(first)
                 stack.callback(generator.write, state)

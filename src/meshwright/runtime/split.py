@@ -20,11 +20,12 @@ from meshwright.planning.placed_graph import PlacedGraph
 from meshwright.planning.planner import Planner
 from meshwright.runtime.dispatch import holds_shards
 from meshwright.runtime.engine import Engine, EngineConfig
-from meshwright.runtime.guards import optimizers, wrappers
+from meshwright.runtime.guards import optimizers
 from meshwright.runtime.guards.original_model import OriginalModelGuard
 from meshwright.runtime.load_shards import load_shards
 from meshwright.runtime.module import SplitModule, install
 from meshwright.runtime.save_pretrained import SavesPart
+from meshwright.runtime.shard_norms import guard_clipping
 from meshwright.sharding.mesh import Mesh
 from meshwright.support.progress import SILENT, Progress
 from meshwright.weights.names import named_weights
@@ -109,7 +110,7 @@ def split(
     install(module, make_engine, mixin)
     if trains:
         optimizers.guard_optimizers()
-        wrappers.guard_clipping()
+        guard_clipping()
 
 
 def other_job(mesh: Mesh, size: int) -> ShardingError:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.distributed.world import WAIT_SECONDS
 from meshwright.errors import ShardingError
 from meshwright.runtime.dispatch import holds_shards
@@ -44,7 +45,7 @@ def gathered(
 
 def on_host(weight: torch.Tensor, keeps: bool) -> torch.Tensor:
     """A whole copy, on the ranks that keep one. Every rank must call this."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_compat.without_subclass_overrides():
         whole = shard.gather(weight.detach()) if (shard := shard_in(weight)) else weight.detach()
         copy = whole.to("cpu", copy=True) if keeps else weight
     original_model.gathered.update({copy: True} if keeps else {})

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.call import Arguments
 from meshwright.capture.graph_breaks import fault_in_written
 from meshwright.capture.pytree import LAYOUTS, Builder, Flattener
@@ -95,7 +96,7 @@ class Variant:
         """Why the way in which the inputs lie in memory keeps it from serving the call, on any rank."""
         if call.holders or not (self._written or self.graph.asks_strides):
             return ""
-        inputs = {value.name: each for value, each in zip(self.graph.inputs, call.tensors)}
+        inputs = {value.name: each for value, each in zip(self.graph.inputs, call.tensors, strict=True)}
         fault = fault_in_written(inputs, self.graph.written)
         if self.graph.asks_strides and not all(each.is_contiguous() for each in call.tensors):
             fault = fault or "forward asks how a tensor lies in memory, and an input is not contiguous."
@@ -172,12 +173,12 @@ class Variant:
     def _running(self, call: Arguments) -> Iterator[list[torch.Tensor]]:
         device = self._builder.device
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch._C.DisableTorchFunctionSubclass())  # shards cost nothing in here
+            stack.enter_context(torch_compat.without_subclass_overrides())  # shards cost nothing in here
             if call.autocast:  # its casts are in the graph already
                 stack.enter_context(torch.autocast(device.type, enabled=False))
             if not self.graph.train:  # skipping autograd's bookkeeping saves time on each operator
                 stack.enter_context(torch.no_grad())
-                stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
+                stack.enter_context(torch_compat.without_view_tracking())
             to_device = self._builder.backend.transfers.to_device
             inputs = [each if each.device == device else to_device(each, device) for each in call.tensors]
             for index in self._written:
@@ -188,7 +189,9 @@ class Variant:
                     call.tensors[index].copy_(inputs[index])
 
     def _find_state_layouts(self, call: Arguments, outputs: Any) -> dict[int, Layouts]:
-        known = dict(zip(map(id, [*call.tensors, *outputs]), [*call.layouts, *self.output_layouts]))
+        known = dict(
+            zip(map(id, [*call.tensors, *outputs]), [*call.layouts, *self.output_layouts], strict=False)
+        )
         found = {}
         for index in call.holders:
             flat = Flattener()

@@ -53,7 +53,7 @@ class Annotation(msgspec.Struct, frozen=True, array_like=True):
 
     def allows(self, layout: Layout, shape: Shape, mesh: Mesh) -> bool:
         """The planner chooses the units of each cut. What has one part or one element stays whole."""
-        for axis, (dim, placement) in enumerate(zip(self.dims, layout)):
+        for axis, (dim, placement) in enumerate(zip(self.dims, layout, strict=False)):
             if dim < 0 or mesh.shape[axis] == 1 or shape[dim] in (0, 1):
                 if placement != (self.owners[axis] if self.owners and self.owners[axis] >= 0 else REPLICATED):
                     return False

@@ -89,7 +89,7 @@ class DistOp:
             misfits = [
                 [
                     each
-                    for each, want, have in zip((*self.inputs, *self.outputs), strategy, stated)
+                    for each, want, have in zip((*self.inputs, *self.outputs), strategy, stated, strict=True)
                     if have not in (None, _outline(want))
                 ]
                 for strategy in self._strategies(axis)

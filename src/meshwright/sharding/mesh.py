@@ -62,7 +62,7 @@ class Mesh:
         flat = tuple(grid.flatten().tolist())
         if grid.dtype.kind not in "iu" or min(flat) < 0 or len(set(flat)) != len(flat):
             raise ShardingError(f"Mesh.of({ranks!r}): ranks must be distinct whole numbers from 0 up.")
-        mesh = cls(**dict(zip(names, grid.shape)))
+        mesh = cls(**dict(zip(names, grid.shape, strict=True)))
         object.__setattr__(mesh, "ranks", flat)
         return mesh
 
@@ -157,5 +157,6 @@ class Mesh:
 
     def __repr__(self) -> str:
         if self.ranks == tuple(range(self.size)):
-            return f"Mesh({', '.join(f'{name}={size}' for name, size in zip(self.names, self.shape))})"
+            axes = (f"{name}={size}" for name, size in zip(self.names, self.shape, strict=True))
+            return f"Mesh({', '.join(axes)})"
         return f"Mesh.of({np.reshape(self.ranks, self.shape).tolist()}, {self.names})"

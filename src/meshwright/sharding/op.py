@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import msgspec
 import torch
 
+from meshwright import torch_compat
 from meshwright.errors import CaptureError
 from meshwright.sharding.annotation import Annotation
 from meshwright.sharding.sizes import Expr, Shape, Symbol
@@ -105,7 +106,11 @@ class Op(msgspec.Struct, frozen=True, array_like=True, dict=True):
     def writes(self) -> bool:
         if self.aliased and self.aliased[-1] < len(self.inputs):  # batch norm's schema does not say so
             return True
-        return self.has_side_effects and self.is_torchs and resolve(self.target)._schema.is_mutable
+        return (
+            self.has_side_effects
+            and self.is_torchs
+            and torch_compat.schema_of(resolve(self.target)).is_mutable
+        )
 
     @property
     def block(self) -> str:
@@ -151,12 +156,22 @@ class Op(msgspec.Struct, frozen=True, array_like=True, dict=True):
         return self.replace(args={name: visit(arg) for name, arg in self.args.items()})
 
 
+def operator_name(operator: Any) -> str:
+    """Of an overload: "add" for `aten.add.Tensor`."""
+    return str(operator.overloadpacket.__name__)
+
+
+def overload_name(operator: Any) -> str:
+    """Of an overload: "Tensor" for `aten.add.Tensor`."""
+    return str(operator.__name__.partition(".")[2])
+
+
 @functools.cache
 def resolve(target: str) -> Any:
     """The operator that a name such as `aten.add.Tensor` stands for."""
     if re.fullmatch(r"\w+\.\w+\.\w+", target):
         operator = functools.reduce(lambda at, name: getattr(at, name, None), target.split("."), torch.ops)  # type: ignore[arg-type, return-value]
-        if isinstance(operator, torch._ops.OpOverload):
+        if isinstance(operator, torch_compat.OpOverload):
             return operator
     raise CaptureError(f"The operator {target!r} is not registered. Import its library on every rank.")
 

@@ -138,7 +138,7 @@ def labelled(
     dims = [
         (slot, dim, label if isinstance(label, tuple) else (label,), size)
         for slot, row in enumerate(labels)
-        for dim, (label, size) in enumerate(zip(row, tensors[slot].shape))
+        for dim, (label, size) in enumerate(zip(row, tensors[slot].shape, strict=True))
         if label is not None and size != 1
     ]
     known = _factor_sizes([(parts, size) for _, _, parts, size in dims], sizes or {})
@@ -172,7 +172,7 @@ def written(op: Op, equation: str, *, summed: str = "", **facts: Any) -> Rule:
     """
     inputs, results = (side.split(",") for side in equation.split("->"))
     labels = []
-    for text, value in zip([*inputs[: len(op.inputs)], *results], op.tensors):
+    for text, value in zip([*inputs[: len(op.inputs)], *results], op.tensors, strict=False):
         row: list[Label] = []
         words = re.findall(r"\([^)]*\)|\S+", text)
         for word in words:

@@ -50,13 +50,18 @@ def place_of(part: Mesh, mesh: Mesh, where: str) -> Place:
 def _place(part: Mesh, mesh: Mesh) -> Place | None:
     positions = [mesh.ranks.index(rank) for rank in part.ranks]
     owners, spans = [], []
-    for parts, along in zip(mesh.shape, np.unravel_index(np.reshape(positions, part.shape), mesh.shape)):
+    for parts, along in zip(
+        mesh.shape, np.unravel_index(np.reshape(positions, part.shape), mesh.shape), strict=True
+    ):
         varying = [axis for axis in range(part.ndim) if np.diff(along, axis=axis).any()]
         if len(varying) > 1:
             return None
         spans.append(varying[0] if varying else -1)
         owners.append(-1 if varying or parts == 1 else int(along.flat[0]))
-    sizes = (math.prod(n for n, span in zip(mesh.shape, spans) if span == axis) for axis in range(part.ndim))
+    sizes = (
+        math.prod(n for n, span in zip(mesh.shape, spans, strict=True) if span == axis)
+        for axis in range(part.ndim)
+    )
     return Place(tuple(owners) if max(owners) >= 0 else (), tuple(spans)) if (*sizes,) == part.shape else None
 
 
@@ -66,7 +71,7 @@ def _finer_meshes(mesh: Mesh) -> Iterator[Mesh]:
         yield mesh._finer(
             tuple(
                 (name if len(sizes) == 1 else f"{name}.{index}", size, parent)
-                for name, parent, sizes in zip(mesh.names, mesh._parents, factors)
+                for name, parent, sizes in zip(mesh.names, mesh._parents, factors, strict=True)
                 for index, size in enumerate(sizes)
             )
         )
@@ -80,7 +85,7 @@ def _factorings(size: int, most: int = 3) -> list[tuple[int, ...]]:
 def _named_after(part: Mesh, place: Place, finer: Mesh, mesh: Mesh) -> Mesh:
     """A new axis that is one of the sub-mesh's takes its name, where that is free."""
     axes = []
-    for (name, size, parent), span in zip(finer._axes, place.spans):
+    for (name, size, parent), span in zip(finer._axes, place.spans, strict=True):
         is_same = name not in mesh.names and span >= 0 and size == part.shape[span]
         axes.append(
             (part.names[span] if is_same and part.names[span] not in finer.names else name, size, parent)

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.errors import ShardingError
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.shard_tensor import unmarked
@@ -18,7 +19,7 @@ def clip_grad_norm_(
     model: torch.nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> torch.Tensor:
     """Clips the gradients by the norm that they have on one device, and returns that norm."""
-    with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+    with torch.no_grad(), torch_compat.without_subclass_overrides():
         return _clip(model, max_norm, norm_type, error_if_nonfinite)
 
 
@@ -38,7 +39,7 @@ def _clip(
             by_dtype[grad.dtype].append(grad.to_dense())
     norms = [torch.zeros((), dtype=wide, device=engine.world.device)]
     for dtype, grads in by_dtype.items():
-        norms += torch._foreach_norm(grads, order, dtype=torch.promote_types(dtype, torch.float32))
+        norms += torch_compat.foreach_norm(grads, order, dtype=torch.promote_types(dtype, torch.float32))
     # The norm stays on the device, so the host can go on to the optimizer's step.
     total = torch.linalg.vector_norm(torch.stack(norms), order)
     with engine.world.lock:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright import torch_compat
 from meshwright.distributed.process_group import Alone
 from meshwright.lowering.grad_buckets import BUCKET_BYTES
 from meshwright.lowering.group import Group, Parcel, part
@@ -59,7 +60,7 @@ class Pipeline:
             self._has_met = True
         with torch.no_grad():
             outputs: Any = stages.prelude.outputs
-            given = dict(zip((value.name for value in outputs), self.prelude.run(inputs, sizes)))
+            given = dict(zip((value.name for value in outputs), self.prelude.run(inputs, sizes), strict=True))
             for shared in stages.shared:
                 weight = self.weights[shared.value.name]
                 shape: Any = shared.value.shape
@@ -96,9 +97,7 @@ class Pipeline:
 @contextlib.contextmanager
 def _hooks_once(weights: Iterable[Tensor]) -> Iterator[None]:
     """A weight's hooks get the gradient of the whole step, and not that of each micro-batch."""
-    tables: Any = [
-        (each, (each._backward_hooks or {}, each._post_accumulate_grad_hooks or {})) for each in weights
-    ]
+    tables: Any = [(each, torch_compat.gradient_hooks(each)) for each in weights]
     hooked = [(each, each.grad, [(table, dict(table)) for table in own]) for each, own in tables if any(own)]
     for weight, _, own in hooked:
         weight.grad = None
@@ -112,9 +111,9 @@ def _hooks_once(weights: Iterable[Tensor]) -> Iterator[None]:
             weight.grad = earlier
             for table, hooks in own:
                 table.update(hooks)
-    for (weight, _, _), gradient in zip(hooked, gradients):
+    for (weight, _, _), gradient in zip(hooked, gradients, strict=True):
         if gradient is not None:
-            with torch._C._EnableTorchFunction():
+            with torch_compat.with_torch_function():
                 weight.backward(gradient.as_subclass(Tensor))
 
 
@@ -167,7 +166,9 @@ class _Step:
                         keys.append(key)
             if sent or received:
                 sending.append(self._group.start_exchange(sent, received))
-                self._arrived |= {key: (buffer, sending[-1]) for key, (_, buffer) in zip(keys, received)}
+                self._arrived |= {
+                    key: (buffer, sending[-1]) for key, (_, buffer) in zip(keys, received, strict=True)
+                }
                 # What was sent this long ago has arrived, and waiting for it frees it.
                 while len(sending) > 2 * parts:
                     sending.pop(0)()
@@ -179,7 +180,7 @@ class _Step:
         stage, microbatch, _ = action
         graph = self._stages.own[stage]
         inputs = {
-            link.value.name: self._take(link, microbatch, False).requires_grad_(link.has_gradient)
+            link.value.name: self._take(link, microbatch, is_backward=False).requires_grad_(link.has_gradient)
             for link in self._stages.links
             if link.target == stage
         }
@@ -187,7 +188,7 @@ class _Step:
             inputs[v.name] if v.name in inputs else self._slice(v.name, microbatch) for v in graph.inputs
         ]
         outputs = self._pipeline.programs[stage].run(tensors, self._sizes[microbatch])
-        made = dict(zip(self._stages.output_names[stage], outputs))
+        made = dict(zip(self._stages.output_names[stage], outputs, strict=True))
         self._in_flight[stage, microbatch] = inputs, made
         return made
 
@@ -195,7 +196,7 @@ class _Step:
         stage, microbatch, _ = action
         inputs, made = self._in_flight.pop((stage, microbatch))
         pairs = [
-            (made[link.value.name], self._take(link, microbatch, True))
+            (made[link.value.name], self._take(link, microbatch, is_backward=True))
             for link in self._stages.links
             if link.source == stage and link.has_gradient
         ]

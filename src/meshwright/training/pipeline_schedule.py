@@ -7,6 +7,8 @@ from collections import Counter, deque
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from meshwright import torch_compat
+
 
 class Action(NamedTuple):
     stage: int
@@ -28,7 +30,7 @@ def rounds(parts: int, chunks: int, microbatches: int) -> list[list[Action]]:
         stage, microbatch, is_backward = action
         if is_backward:
             return Action(min(stage + 1, last), microbatch, stage < last) in done
-        return stage == 0 or Action(stage - 1, microbatch, False) in done
+        return stage == 0 or Action(stage - 1, microbatch, is_backward=False) in done
 
     found = []
     while any(queues):
@@ -50,7 +52,7 @@ def _orders(parts: int, chunks: int, microbatches: int) -> list[list[Action]]:
         for chunk in range(chunks)
     ]
     if chunks == 1:
-        table: Any = Schedule1F1B(stages[0], count)._get_pipeline_order()
+        table: Any = torch_compat.pipeline_order(Schedule1F1B(stages[0], count))
     else:
         table = ScheduleInterleaved1F1B(stages, count).pipeline_order
     orders = []

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from meshwright.capture.trace import global_hooks, loss_in
+from meshwright import torch_compat
+from meshwright.capture.trace import loss_in
 from meshwright.errors import ShardingError
 from meshwright.lowering.codegen import Program
 from meshwright.planning.microbatches import divide, one_at_a_time
@@ -36,10 +37,9 @@ def forward_backward(model: Any, /, *args: Any, loss_scale: float = 1.0, **kwarg
         raise ShardingError("This model was split for inference. Split it with train=True.")
     if not torch.is_grad_enabled():
         raise ShardingError("forward_backward was called under no_grad. To evaluate, call the model itself.")
-    hooks = (model._forward_hooks, model._forward_pre_hooks, model._backward_hooks, model._backward_pre_hooks)
     with engine.world.lock:
         end_failed_steps()
-        if any(hooks) or any(global_hooks().values()):  # they need the whole call
+        if any(torch_compat.hooks_of(model)) or any(torch_compat.global_hooks()):  # they need the whole call
             return _backward(model(*args, **kwargs), loss_scale)
         dispatcher: Dispatcher = model._meshwright_dispatcher
         given, local = model._for_a_step((args, kwargs)), dispatcher.local_calls
@@ -66,7 +66,7 @@ class _WholeBatchStep:
 
     def run(self, inputs: list[torch.Tensor], sizes: Mapping[int, int], loss_scale: float) -> torch.Tensor:
         loss: torch.Tensor = self._program.run(inputs, sizes)[0]
-        with torch._C._EnableTorchFunction():  # for the user's hooks
+        with torch_compat.with_torch_function():  # for the user's hooks
             loss.backward(torch.full_like(loss, loss_scale))
         return loss
 

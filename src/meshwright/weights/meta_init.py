@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from meshwright import torch_compat
 from meshwright.capture.fake_weights import refresh_recurrent_layers
 from meshwright.capture.model_copy import copy_sharing
 from meshwright.errors import LoadError
+from meshwright.torch_compat import TorchDispatchMode, tree_leaves
 from meshwright.weights.names import named_weights
 from meshwright.weights.safetensors_file import read_header
 from meshwright.weights.safetensors_index import read_folder
@@ -125,11 +125,13 @@ class _Steps:
 
     def _run(self) -> Iterator[tuple[str, torch.Tensor]]:
         alive: dict[str, torch.Tensor] = {}
-        for index, (part, used) in enumerate(zip(_in_order(self._module), self._uses)):
+        for index, (part, used) in enumerate(zip(_in_order(self._module), self._uses, strict=True)):
             for name in (each for each in used if each not in alive):
                 like, blank = self._blanks[name], _blank(self._blanks[name])
                 is_parameter = isinstance(like, torch.nn.Parameter)
-                alive[name] = self._put(name, torch.nn.Parameter(blank, False) if is_parameter else blank)
+                alive[name] = self._put(
+                    name, torch.nn.Parameter(blank, requires_grad=False) if is_parameter else blank
+                )
             refresh_recurrent_layers(part)
             with torch.no_grad(), _Blanking():
                 self._init(part)
@@ -155,7 +157,7 @@ def _in_order(module: torch.nn.Module) -> list[torch.nn.Module]:
 def _places(module: torch.nn.Module) -> dict[str, list[tuple[Any, str]]]:
     names, places = {id(each): name for name, each in named_weights(module).items()}, defaultdict(list)
     for part in module.modules():
-        for table in (part._parameters, part._buffers):
+        for table in torch_compat.weight_tables(part):
             for key, tensor in table.items():
                 if tensor is not None:
                     places[names[id(tensor)]].append((table, key))
@@ -165,11 +167,11 @@ def _places(module: torch.nn.Module) -> dict[str, list[tuple[Any, str]]]:
 def _uses(module: torch.nn.Module, init: Callable[..., Any]) -> list[list[str]]:
     """For each part: its own tensors, and those of others that `init` touches in a dry run on `meta`."""
     blanks = {name: each for name, each in named_weights(module).items() if each.is_meta}
-    names = {tensor.untyped_storage()._cdata: name for name, tensor in blanks.items()}
+    names = {tensor.untyped_storage(): name for name, tensor in blanks.items()}
     uses, places = list[list[str]](), _places(module)
 
     def note(leaves: Any) -> None:
-        memories = (each.untyped_storage()._cdata for each in leaves if isinstance(each, torch.Tensor))
+        memories = (each.untyped_storage() for each in leaves if isinstance(each, torch.Tensor))
         uses[-1] = list(dict.fromkeys([*uses[-1], *(names[each] for each in memories if each in names)]))
 
     class Noting(TorchDispatchMode):
@@ -178,7 +180,8 @@ def _uses(module: torch.nn.Module, init: Callable[..., Any]) -> list[list[str]]:
             return operator(*args, **kwargs or {})
 
     for part, own in [
-        (each, [*each._parameters.values(), *each._buffers.values()]) for each in _in_order(module)
+        (each, [own for table in torch_compat.weight_tables(each) for own in table.values()])
+        for each in _in_order(module)
     ]:
         uses.append([])
         note(own)

@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.object_kinds import IS_INTERNAL, SHARD
 from meshwright.distributed.world import World
 from meshwright.lowering.autograd_collectives import DifferentiableGroup
@@ -59,7 +60,7 @@ class Shard:
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Differentiably. Every rank must call this."""
         groups = [DifferentiableGroup(each) for each in self.world.groups(self.mesh)]
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_compat.without_subclass_overrides():
             return gather(tensor.to_dense(), self.layout, self.shape, self.mesh, self.world.rank, groups)
 
     def __deepcopy__(self, memo: object) -> Shard:

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.fake_weights import refresh_recurrent_layers
 from meshwright.capture.tensor_queries import LEARNED
-from meshwright.capture.tied_weights import is_same_view, is_wrapper
+from meshwright.capture.tied_weights import is_same_view
+from meshwright.torch_compat import is_wrapper
 from meshwright.weights.names import named_weights
 
 
@@ -39,9 +41,9 @@ def replace_weights(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]
         if is_wrapper(old) or is_wrapper(new):
             others[id(old)] = new
         elif new is not old:
-            torch._C._swap_tensor_impl(old, new)
+            torch_compat.swap_contents(old, new)
             vars(old).update(attributes)
     for part in module.modules():
-        for table in (part._parameters, part._buffers):
+        for table in torch_compat.weight_tables(part):
             table.update({name: others[id(old)] for name, old in table.items() if id(old) in others})
     refresh_recurrent_layers(module)

@@ -87,7 +87,7 @@ def _rotate_each(cos: Tensor, sin: Tensor, dtypes: Sequence[torch.dtype], *input
     heads = _heads_dim(cos, inputs[0])
     cos, sin, *turned = (each.transpose(heads, 2) for each in (cos, sin, *inputs))
     results = (_torch_npu().npu_rotary_mul(x.to(cos.dtype), cos, sin) for x in turned)
-    return [each.transpose(heads, 2).to(dtype) for each, dtype in zip(results, dtypes)]
+    return [each.transpose(heads, 2).to(dtype) for each, dtype in zip(results, dtypes, strict=True)]
 
 
 def _rotate(cos: Tensor, sin: Tensor, dtypes: Sequence[torch.dtype], *inputs: Tensor) -> Sequence[Tensor]:
@@ -117,15 +117,17 @@ def _joined(first: Tensor, second: Tensor, dim: int) -> Tensor | None:
     strides[dim], remainder = divmod(int(second.storage_offset() - first.storage_offset()), shape[dim])
     for x in (first, second):
         shape[dim] = x.shape[dim]
-        if list(x.shape) != shape or any(n > 1 and a != b for n, a, b in zip(shape, x.stride(), strides)):
+        if list(x.shape) != shape or any(
+            n > 1 and a != b for n, a, b in zip(shape, x.stride(), strides, strict=True)
+        ):
             return None
     shape[dim] += first.shape[dim]
     return first.as_strided(shape, strides) if strides[dim] > 0 and not remainder else None
 
 
-_NORM = Kernel("npu_rms_norm", _rms_norm, True, accepts=lambda x, *_: x.numel() > 0)
-_ROTARY = Kernel("npu_rotary_mul", _rotate, True, accepts=_can_rotate)
-_TRAINING_ROTARY = Kernel(_ROTARY.name, _rotate_each, True, accepts=_can_rotate)
+_NORM = Kernel("npu_rms_norm", _rms_norm, takes_any_values=True, accepts=lambda x, *_: x.numel() > 0)
+_ROTARY = Kernel("npu_rotary_mul", _rotate, takes_any_values=True, accepts=_can_rotate)
+_TRAINING_ROTARY = Kernel(_ROTARY.name, _rotate_each, takes_any_values=True, accepts=_can_rotate)
 _SWIGLU = Kernel("npu_swiglu", _swiglu, accepts=_are_halves)
 
 FEWER_LAUNCHES = (ADD_AFTER_SUMS, MERGE_LINEARS, fusing(_kernels_for, suits=has_fused_operators))

@@ -40,7 +40,7 @@ PRODUCTS = {
 def record(code: Assembler, op: Op) -> None:
     native = OPERATORS[op.target]
     arrays = native.record(code, op)
-    for value, array in zip(op.outputs, [arrays] if isinstance(arrays, np.ndarray) else arrays):
+    for value, array in zip(op.outputs, [arrays] if isinstance(arrays, np.ndarray) else arrays, strict=False):
         if isinstance(value, Value):
             assert array.shape == code.shape(value), f"{op.target} gives {array.shape} for {value}"
             if value.dtype == "bfloat16" and native.effect != "moves":

@@ -54,7 +54,10 @@ class Interpreter:
     ) -> Any:
         results = None
         if self.handles(given):
-            sizes, rows = dict(zip(self._symbols, given)), 1 if self._batch is None else given[self._batch]
+            sizes, rows = (
+                dict(zip(self._symbols, given, strict=True)),
+                1 if self._batch is None else given[self._batch],
+            )
             with self._lock:
                 if rows not in self._bytecode:
                     self._bytecode[rows] = _Bytecode(self._run, sizes, self._segments, self.library)
@@ -103,7 +106,9 @@ class _Bytecode:
             return ctypes.addressof(table) + row * abi.TENSOR_BYTES
 
         self._instructions = (abi.Instruction * len(assembler.steps))()
-        for instruction, step, segments in zip(self._instructions, assembler.steps, self._segments):
+        for instruction, step, segments in zip(
+            self._instructions, assembler.steps, self._segments, strict=True
+        ):
             instruction.run = ctypes.cast(getattr(library, f"mw_{step.name}"), ctypes.c_void_p)
             instruction.number, instruction.mailbox = (
                 step.number,
@@ -133,7 +138,7 @@ class _Bytecode:
     def _describe_inputs(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> bool:
         """Even a weight is looked at on each call: assigning to its `data` moves it without notice."""
         shapes: dict[Shape, tuple[int, ...]] = {}
-        for row, (tensor, known) in enumerate(zip(inputs, self._known)):
+        for row, (tensor, known) in enumerate(zip(inputs, self._known, strict=True)):
             if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided:
                 return False
             facts = address, shape, strides, dtype = (

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from meshwright import devices
+from meshwright import devices, torch_compat
 from meshwright.backends.cpu import abi
 from meshwright.backends.cpu.interpreter import Interpreter, has_memory
 from meshwright.lowering.rank_graph import RankGraph
@@ -109,7 +109,7 @@ def _pays(weight: torch.Tensor) -> bool:
 
 def _stamps(weights: Sequence[torch.Tensor]) -> list[object]:
     """They change with the values, but for a write through `.data`, of which torch keeps no count."""
-    return [(each.data_ptr(), each.stride(), each.is_inference() or each._version) for each in weights]
+    return [(each.data_ptr(), each.stride(), torch_compat.version_of(each)) for each in weights]
 
 
 class _Coarse:

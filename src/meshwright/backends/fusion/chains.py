@@ -5,19 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from meshwright.backends.base import Context
+from meshwright.backends.fusion.patterns import Match, Matcher
 from meshwright.backends.kernel_checks import Kernel
 from meshwright.capture.cleanup import without_unused
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Op, Value, resolve
 
 FLOATS = ("float32", "bfloat16", "float16")
-_COMMUTES = ("aten.add.Tensor", "aten.mul.Tensor")
-
-Match: TypeAlias = tuple[dict[str, Any], list[Op]]
-"""What the names of a pattern stand for, and the operators that it covers."""
 
 
 def with_chains_replaced(graph: RankGraph, context: Context, find: Callable[[Chains], None]) -> RankGraph:
@@ -101,32 +98,7 @@ class Chains:
         return (op.results[0], [op]) if op and cast_source(op) else (value, [])
 
     def matches(self, arg: Any, pattern: Any, known: dict[str, Any] | None = None) -> Iterator[Match]:
-        """A pattern is an operator with a pattern for each argument, a name to bind, or a constant.
-
-        A name that begins with `^` is bound to the tensor from before any upcast to float32.
-        """
-        known = known or {}
-        if isinstance(pattern, str):
-            is_narrowed = pattern[0] == "^" and isinstance(arg, Value)
-            arg, ops = self.before_upcast(arg) if is_narrowed else (arg, [])
-            if known.get(name := pattern.lstrip("^"), arg) == arg:
-                yield known | {name: arg}, ops
-        elif not isinstance(pattern, tuple):
-            yield from [(known, [])] * (arg == pattern)
-        elif (op := self.maker(arg)) and (op.target, len(op.args)) == (
-            f"aten.{pattern[0]}",
-            len(pattern) - 1,
-        ):
-            args = list(op.args.values())
-            for order in (args, args[::-1]) if op.target in _COMMUTES else (args,):
-                found: list[Match] = [(known, [op])]
-                for each, inner in zip(order, pattern[1:]):
-                    found = [
-                        (more, [*ops, *others])
-                        for names, ops in found
-                        for more, others in self.matches(each, inner, names)
-                    ]
-                yield from found
+        return Matcher(self.maker, self.before_upcast).matches(arg, pattern, known)
 
     def fuse(
         self,

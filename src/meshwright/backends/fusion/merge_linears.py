@@ -33,13 +33,13 @@ def lay_side_by_side(graph: Graph, shards: MutableMapping[str, Tensor]) -> None:
     placed: set[str] = set()
     linears = (op for op in _past_marks(graph.ops, shards) if op.kind == "aten.linear")
     for group in _groups(linears, graph, shards):
-        rows = [[value.name for value in each] for each in zip(*(op.inputs[1:] for op in group))]
+        rows = [[value.name for value in each] for each in zip(*(op.inputs[1:] for op in group), strict=True)]
         names = [name for row in rows for name in row]
         if placed.isdisjoint(names) and len(set(names)) == len(names):
             placed.update(names)
             for row in rows:
                 parts = torch.cat([shards[name] for name in row]).split([len(shards[name]) for name in row])
-                shards.update(zip(row, (part.detach() for part in parts)))
+                shards.update(zip(row, (part.detach() for part in parts), strict=True))
 
 
 def with_merged_linears(graph: RankGraph, context: Context) -> RankGraph:
@@ -61,13 +61,13 @@ def _merge(chains: Chains) -> None:
     for group in _groups(linears, context.whole, context.weights):
         runs = [group[:1]]
         for earlier, later in itertools.pairwise(group):
-            pairs = zip(earlier.inputs[1:], later.inputs[1:])
+            pairs = zip(earlier.inputs[1:], later.inputs[1:], strict=True)
             if not all(_are_adjacent([context.weights[each.name] for each in pair]) for pair in pairs):
                 runs.append([])
             runs[-1].append(later)
         for run in runs:
             if len(run) > 1:
-                weights, *biases = zip(*(op.inputs[1:] for op in run))
+                weights, *biases = zip(*(op.inputs[1:] for op in run), strict=True)
                 widths = tuple(each.shape[0] for each in weights)
                 arguments = (run[0].inputs[0], widths, *weights, *itertools.chain(*biases))
                 chains.fuse(_MERGED, run, [op.results[0] for op in run], arguments, at_first=True)

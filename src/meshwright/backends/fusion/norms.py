@@ -95,7 +95,11 @@ def _torchs(op: Op) -> tuple[Norm, list[Op], Value] | None:
     if eps is None or len(op.get("normalized_shape")) != 1:
         return None
     form = NormForm(eps, centers, scaled=from_name(result.dtype))
-    return Norm(op.inputs[0], form, None, op.get("weight"), op.get("bias"), True), [op], result
+    return (
+        Norm(op.inputs[0], form, None, op.get("weight"), op.get("bias"), is_one_operator=True),
+        [op],
+        result,
+    )
 
 
 def _spelled_out(chains: Chains, normed: Value) -> tuple[Norm, list[Op], Value] | None:

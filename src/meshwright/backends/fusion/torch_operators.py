@@ -10,15 +10,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from meshwright.backends.fusion.patterns import Matcher
 from meshwright.capture.cleanup import without_unused
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Items, Op, Value
 
 _WIDE = ("float32", "float64")
 """A fused operator rounds once where the chain rounds at each step, which narrow floats would show."""
-_COMMUTES = ("aten.add.Tensor", "aten.mul.Tensor")
 
-# A pattern is an operator's name with a pattern for each argument, a name to bind, or a number.
 _RMS_NORM = (
     "mul.Tensor",
     "x",
@@ -48,6 +47,7 @@ class _Fuser:
         self.ops: list[Op] = []
         self._outputs, self._reads_numbers = outputs, reads_numbers
         self._makers: dict[str, Op] = {}
+        self._matcher = Matcher(lambda value: self._makers.get(value.name))
         self._same: dict[str, Value] = {}
         self._signed: dict[Value, Value] = {}
 
@@ -169,32 +169,13 @@ class _Fuser:
     ) -> dict[str, Any] | None:
         """The names of the pattern, if the chain has one wide dtype and its result has the shape of `x`."""
         result = op.results[0]
-        if result.dtype not in _WIDE or op.target != f"aten.{pattern[0]}":
+        if result.dtype not in _WIDE:
             return None
-
-        def ways(arg: Any, wanted: Any, bound: dict[str, Any]) -> list[dict[str, Any]]:
-            if isinstance(arg, Value) and arg.dtype != result.dtype:
-                return []
-            if isinstance(wanted, str):
-                return [bound | {wanted: arg}] if bound.get(wanted, arg) == arg else []
-            if not isinstance(wanted, tuple):
-                return [bound] if arg == wanted else []
-            maker = op if arg is result else self._makers.get(arg.name) if isinstance(arg, Value) else None
-            if not maker or (maker.target, len(maker.args) + 1, maker.needs) != (
-                f"aten.{wanted[0]}",
-                len(wanted),
-                op.needs,
-            ):
-                return []
-            found, args = [], list(maker.args.values())
-            for order in (args, args[::-1]) if maker.target in _COMMUTES else (args,):
-                partial = [bound]
-                for each, inner in zip(order, wanted[1:]):
-                    partial = [more for known in partial for more in ways(each, inner, known)]
-                found += partial
-            return found
-
-        fitting = (
-            each for each in ways(result, pattern, {}) if getattr(each["x"], "shape", None) == result.shape
-        )
-        return next(filter(accepts, fitting), None)
+        for names, ops in self._matcher.matches_of(op, pattern, {}):
+            is_uniform = all(
+                each.needs == op.needs and all(value.dtype == result.dtype for value in each.inputs)
+                for each in ops
+            )
+            if is_uniform and getattr(names["x"], "shape", None) == result.shape and accepts(names):
+                return names
+        return None

@@ -23,7 +23,9 @@ from typing import Any, TypeVar
 import msgspec
 import torch
 
+from meshwright import torch_compat
 from meshwright.backends.inductor.partition import Form
+from meshwright.capture.patching import replaced
 from meshwright.capture.symbolic import Symbols
 from meshwright.lowering.codegen import generate
 from meshwright.sharding.op import Value, from_name
@@ -51,7 +53,7 @@ class Domain(msgspec.Struct, frozen=True):
 
     def holds(self, values: Sequence[int]) -> bool:
         sizes = {}
-        for given, value in zip(self.given, values):
+        for given, value in zip(self.given, values, strict=True):
             if isinstance(given, Symbol):
                 sizes[given.number] = value
             elif given != value:
@@ -84,9 +86,9 @@ def obtain(form: Form, values: Sequence[int], learns: Sequence[bool], device: to
         for each in stored:
             if each.domain.holds(values):
                 with contextlib.suppress(Exception):  # Inductor's own files are gone or damaged
-                    return Compiled(each.domain, _load(each), True)
+                    return Compiled(each.domain, _load(each), was_cached=True)
         made = _compile(form, values, learns, device)
-        compiled = Compiled(made.domain, _load(made), False)
+        compiled = Compiled(made.domain, _load(made), was_cached=False)
         others = [each for each in stored if not each.domain.holds(values)]
         entry.write(msgspec.msgpack.encode([*others, made][-_MOST_KEPT:]))
         return compiled
@@ -117,9 +119,6 @@ def _unloadable_binary(error: BaseException | None) -> Path | None:
 
 
 def _compile(form: Form, values: Sequence[int], learns: Sequence[bool], device: torch.device) -> _Stored:
-    from torch._guards import TracingContext, tracing
-    from torch._inductor import standalone_compile
-    from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
     program = generate(form.graph, range(form.symbol_count), {}, (), device)
@@ -128,13 +127,14 @@ def _compile(form: Form, values: Sequence[int], learns: Sequence[bool], device: 
     def function(*arguments: Any) -> tuple[torch.Tensor, ...]:
         outputs = program.run(arguments[form.symbol_count :], dict(enumerate(arguments[: form.symbol_count])))
         return tuple(
-            each.detach() if cut and each.requires_grad else each for each, cut in zip(outputs, is_cut_off)
+            each.detach() if cut and each.requires_grad else each
+            for each, cut in zip(outputs, is_cut_off, strict=True)
         )
 
     symbols = Symbols(fixed=False)
     sizes = {number: symbols.of_argument(value, number) for number, value in enumerate(values)}
     given = tuple(map(symbols.as_given, sizes.values()))
-    mode = FakeTensorMode(shape_env=symbols.env)
+    mode = torch_compat.FakeTensorMode(shape_env=symbols.env)
     # Code from one of torch's own caches would come with guards that were recorded elsewhere.
     tag = os.urandom(8).hex()
     with torch.set_grad_enabled(any(learns)), _tagged(tag):
@@ -146,25 +146,18 @@ def _compile(form: Form, values: Sequence[int], learns: Sequence[bool], device: 
                     device=device,
                     requires_grad=flag,
                 )
-                for value, flag in zip(form.graph.inputs, learns)
+                for value, flag in zip(form.graph.inputs, learns, strict=True)
             ]
             arguments = [*sizes.values(), *tensors]
             # Left to make its own fakes, it would keep some guards in an environment of its own.
             module = make_fx(function, tracing_mode="real", pre_dispatch=True)(*arguments)
-        with tracing(TracingContext(mode)):
-            artifact: Any = standalone_compile(
-                module, arguments, dynamic_shapes="from_tracing_context", aot=True
-            )
-    # No buffer is donated, but torch then leaves this None, and would refuse a second backward pass.
-    artifact.inner_fn.compiled_fn.serialize().runtime_metadata.bw_donated_idxs = []
-    return _Stored(Domain(given, symbols.guards()), tag, artifact.serialize())
+        artifact = torch_compat.compile_ahead(module, arguments, mode)
+    return _Stored(Domain(given, symbols.guards()), tag, artifact)
 
 
 def _load(stored: _Stored) -> Any:
-    from torch._inductor.standalone_compile import AOTCompiledArtifact
-
     with _tagged(stored.tag):
-        return AOTCompiledArtifact.deserialize(stored.artifact).inner_fn.compiled_fn
+        return torch_compat.load_compiled(stored.artifact)
 
 
 def _tagged(tag: str) -> Any:
@@ -174,9 +167,6 @@ def _tagged(tag: str) -> Any:
 @contextlib.contextmanager
 def _settings(device: torch.device) -> Iterator[None]:
     """Inductor keeps its binaries in our cache meanwhile, apart for each kind of processor."""
-    from torch._functorch import config as autograd_config
-    from torch._inductor import config
-
     variable = "TORCHINDUCTOR_CACHE_DIR"
     before = os.environ.get(variable)
     folder = cache.folder() / "inductor" / hashlib.sha256(_processor().encode()).hexdigest()[:12]
@@ -186,12 +176,7 @@ def _settings(device: torch.device) -> Iterator[None]:
         os.environ[variable] = str(folder)
     selected = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     try:
-        with (
-            config.patch(_INDUCTOR),
-            autograd_config.patch(donated_buffer=False),
-            selected,
-            _remembering_probes(),
-        ):
+        with torch_compat.inductor_options(_INDUCTOR), selected, _remembering_probes():
             yield
     finally:
         os.environ.pop(variable, None)
@@ -201,9 +186,8 @@ def _settings(device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def _remembering_probes() -> Iterator[None]:
     """In every process, Inductor would try each of the processor's vector extensions in a child."""
-    from torch._inductor.cpu_vec_isa import VecISA
-
-    probe = VecISA.check_build
+    isa_class = torch_compat.vector_isa_class()
+    probe = isa_class.check_build
     compiler = shutil.which(os.environ.get("CXX", "g++"))
 
     def remembered(isa: Any, code: str) -> bool:
@@ -213,11 +197,8 @@ def _remembering_probes() -> Iterator[None]:
                 entry.write(known := bytes([probe(isa, code)]))
         return any(known)
 
-    VecISA.check_build = remembered  # type: ignore[method-assign, assignment]
-    try:
+    with replaced(isa_class, "check_build", remembered):
         yield
-    finally:
-        VecISA.check_build = probe  # type: ignore[method-assign]
 
 
 def _in_new_thread(work: Callable[[], T]) -> T:
@@ -248,7 +229,7 @@ def _switches() -> tuple[object, ...]:
 def _toolchain(device: torch.device) -> str:
     digest = hashlib.sha256()
     package = Path(__file__).parents[2]
-    for path in [Path(__file__), *sorted(package.glob("lowering/*.py"))]:
+    for path in [Path(__file__), package / "torch_compat.py", *sorted(package.glob("lowering/*.py"))]:
         digest.update(path.read_bytes())
     # Inductor writes the device's index into its code.
     gpu = (torch.cuda.get_device_name(device), torch.version.cuda) if device.type == "cuda" else None

@@ -52,7 +52,7 @@ def compile_program(
         return _Schedule(without_marks(graph), learners, weights, groups, device)
 
     def run(inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[Any]:
-        given = {value.name: tensor for value, tensor in zip(graph.inputs, inputs)}
+        given = {value.name: tensor for value, tensor in zip(graph.inputs, inputs, strict=True)}
         sources = (*weights.items(), *given.items()) if torch.is_grad_enabled() else ()
         return schedule(frozenset(name for name, each in sources if each.requires_grad)).run(given, sizes)
 
@@ -113,7 +113,9 @@ class _Schedule:
         known: dict[Any, Any] = {**self._weights, **inputs}
         known.update(sizes)
         for step in self._steps:
-            known.update(zip(step.outputs, step.run([known[name] for name in step.inputs], known)))
+            known.update(
+                zip(step.outputs, step.run([known[name] for name in step.inputs], known), strict=True)
+            )
             for name in step.done:
                 del known[name]
         return [known[out.name] if isinstance(out, Value) else evaluate(out, known) for out in self._outputs]
@@ -140,7 +142,7 @@ def _compiled(
         if torch.is_grad_enabled():
             if any(inputs[index].requires_grad for index in constant):  # as after a write into a buffer
                 return plain().run(inputs, sizes)
-            tensors = [each.detach() if cut else each for each, cut in zip(tensors, is_cut_off)]
+            tensors = [each.detach() if cut else each for each, cut in zip(tensors, is_cut_off, strict=True)]
             learns = tuple(each.requires_grad for each in tensors)
         values = tuple([evaluate(atom, sizes) for atom in atoms])
         function = versions.find(values, learns)

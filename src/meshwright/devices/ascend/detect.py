@@ -25,7 +25,7 @@ def _from_acl(probe: Probe, files: list[int]) -> list[Device] | None:
         physical_ids = files if len(files) == len(sizes) else range(len(sizes))
         return [
             Device("ascend", index, str(physical_id), answer["soc"] or "Ascend NPU", size)
-            for index, (physical_id, size) in enumerate(zip(physical_ids, sizes))
+            for index, (physical_id, size) in enumerate(zip(physical_ids, sizes, strict=True))
         ]
 
     if (library := find_library()) is None:
@@ -60,7 +60,7 @@ def _from_smi(probe: Probe, files: list[int]) -> list[Device] | None:
             health=chip.health,
             numa_node=host.pci_numa_node(chip.bus),
         )
-        for index, (physical_id, chip) in enumerate(zip(physical_ids, chips))
+        for index, (physical_id, chip) in enumerate(zip(physical_ids, chips, strict=False))
     ]
 
 

@@ -41,7 +41,7 @@ def stored_shape(shape: Sequence[int], dtype: str, format: str, origin: str | No
         raise MeshwrightError(f"The shape {list(shape)} has a negative size. A stored shape needs all sizes.")
     if format == NZ:
         return nz_shape(shape, dtype)
-    sizes, columns = dict(zip(dim_names(len(shape), format, origin), shape)), c0(dtype)
+    sizes, columns = dict(zip(dim_names(len(shape), format, origin), shape, strict=False)), c0(dtype)
     n, c1, d, h, w = sizes["N"], blocks(sizes["C"], columns), sizes.get("D", 1), sizes["H"], sizes["W"]
     if format == FRACTAL_Z:
         return (c1 * h * w, blocks(n, BLOCK), BLOCK, columns)

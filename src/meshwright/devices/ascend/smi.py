@@ -57,7 +57,7 @@ def read_mapping(output: str) -> list[Chip]:
     """The columns of `npu-smi info -m`, which also lists each card's microcontroller."""
     table = [re.split(r"\s{2,}|\t", line.strip()) for line in output.splitlines() if line.strip()]
     header = next((cells for cells in table if cells[0] == "NPU ID"), [])
-    rows = [dict(zip(header, cells)) for cells in table if cells[0].isdecimal()]
+    rows = [dict(zip(header, cells, strict=False)) for cells in table if cells[0].isdecimal()]
     rows = [row for row in rows if row.get("Chip Name", "Mcu").lower() != "mcu"]
     if not rows:
         raise ValueError(last_line(output))

@@ -112,7 +112,10 @@ class Node:
     def __getitem__(self, key: str) -> Node:
         fits = self.has_kind(dict)
         return Node(
-            self.value.get(key, _ABSENT) if fits else _ABSENT, f"{self.path}.{key}", self.faults, not fits
+            self.value.get(key, _ABSENT) if fits else _ABSENT,
+            f"{self.path}.{key}",
+            self.faults,
+            is_excused=not fits,
         )
 
     def complain(self, complaint: str) -> None:

@@ -63,7 +63,7 @@ class Package:
 
     def _write(self, kernels: Sequence[Kernel], requests: Sequence[object]) -> None:
         documents: dict[str, object] = {"singleop.json": [singleop.to_atc(kernel) for kernel in kernels]}
-        for kernel, request in zip(kernels, requests):
+        for kernel, request in zip(kernels, requests, strict=True):
             documents[f"requests/{kernel.name}.json"] = request
             documents[f"op_compiler/{kernel.name}.json"] = singleop.to_op_compiler(kernel)
         names = {kernel.name for kernel in kernels}

@@ -43,7 +43,7 @@ def unpack(
         plain = packed.movedim(-4, -2).flatten(-2).flatten(-3, -2)[..., :rows, :width]
     else:
         names = layouts.dim_names(len(shape), format, origin)
-        n, c, d, h, w = (dict(zip(names, shape)).get(name, 1) for name in "NCDHW")
+        n, c, d, h, w = (dict(zip(names, shape, strict=False)).get(name, 1) for name in "NCDHW")
         c1 = layouts.blocks(c, columns)
         if format == FRACTAL_Z:
             packed = packed.flatten(1, 2)[:, :n].movedim(1, 0)

@@ -47,7 +47,9 @@ def to_op_compiler(kernel: Kernel) -> dict[str, Any]:
 
     def side(slots: tuple[Slot, ...]) -> list[Any]:
         written = [[tensor(each, index) for each in slot] for index, slot in enumerate(slots)]
-        return [tensors if is_tuple(slot) else tensors[0] for slot, tensors in zip(slots, written)]
+        return [
+            tensors if is_tuple(slot) else tensors[0] for slot, tensors in zip(slots, written, strict=True)
+        ]
 
     attributes = [
         {"name": name, "index": index, "dtype": _type_of(value), "value": value}

@@ -88,7 +88,9 @@ def soc_in(holder: Node) -> str:
 def read_slot(nodes: Sequence[Node], is_dynamic: bool) -> tuple[Slot, Any]:
     """The tensors of one parameter, and the argument that the function gets for them."""
     slot = tuple(_read_tensor(node) if _is_valid(node) else None for node in nodes)
-    arguments = [tensor and _argument(node.value, is_dynamic) for tensor, node in zip(slot, nodes)]
+    arguments = [
+        tensor and _argument(node.value, is_dynamic) for tensor, node in zip(slot, nodes, strict=True)
+    ]
     return slot, tuple(arguments) if is_tuple(slot) else arguments[0]
 
 

@@ -103,7 +103,8 @@ class Cluster:
             return real[0], real[0]
         if any(maker.kind in kinds for maker in makers for kinds in hardware):
             found = "; ".join(
-                f"{node[0].node}: {', '.join(kinds) or 'none'}" for node, kinds in zip(nodes, hardware)
+                f"{node[0].node}: {', '.join(kinds) or 'none'}"
+                for node, kinds in zip(nodes, hardware, strict=True)
             )
             raise DeviceError(
                 f"The nodes that declare {resource} do not have the same devices. {found}. "
@@ -119,7 +120,7 @@ class Cluster:
         hardware = self._ask([node[0] for node in nodes], "hardware")
         used, handed_out = self._vendors(nodes, hardware)
         placements: list[RankPlacement] = []
-        for node_rank, (node, kinds) in enumerate(zip(nodes, hardware)):
+        for node_rank, (node, kinds) in enumerate(zip(nodes, hardware, strict=True)):
             own_address = address if network.is_loopback(address) else node[0].ip
             env = self._node_settings(node, address if job.master_addr else own_address)
             views = [DeviceView(index) for index in range(len(node))]

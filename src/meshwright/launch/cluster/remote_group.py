@@ -39,7 +39,7 @@ class RemoteGroup:
     ) -> None:
         self.workers = workers
         self._agents, self._slots, self._shipment = agents, slots, files
-        self._crews = [
+        self._workers_of = [
             [worker for worker in workers if (worker.rank or 0) == rank] for rank in range(len(agents))
         ]
         self._closed = False
@@ -47,7 +47,12 @@ class RemoteGroup:
 
     def start(self, emit: Callable[[Event], None]) -> None:
         files = ray.put(self._shipment)
-        answers([agent.start.remote(group, files) for agent, group in zip(self._agents, self._crews)])
+        answers(
+            [
+                agent.start.remote(group, files)
+                for agent, group in zip(self._agents, self._workers_of, strict=True)
+            ]
+        )
         self._relaying = threading.Thread(target=self._relay, args=(emit,), daemon=True)
         self._relaying.start()
 
@@ -94,7 +99,7 @@ class RemoteGroup:
             events = ray.get(poll)
         except RayError as error:
             reason = f"Ray lost its actor on node {node}: {_cause(error)}"
-            lost = [worker.rank for worker in self._crews[position] if worker.rank in running]
+            lost = [worker.rank for worker in self._workers_of[position] if worker.rank in running]
             return [*(Lost(rank, reason) for rank in lost), Finished([])]
         # An actor whose node has died kills its children and then exits, and may answer in between.
         where = f" on node {node}, as Ray does when it loses a node"

@@ -13,11 +13,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from meshwright import torch_compat
 from meshwright.backends.tensor_types import PLAIN_TYPES
 from meshwright.capture.object_kinds import INTERNAL
 from meshwright.errors import ShardingError
+from meshwright.torch_compat import tree_leaves
 
 _STATE = f"{INTERNAL}_inner"
 
@@ -36,7 +37,7 @@ class _InnerOutput(torch.Tensor):
         kwargs = kwargs or {}
         if any(kind not in (cls, torch.Tensor) for kind in types):
             return NotImplemented
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_compat.without_subclass_overrides():
             if function in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
                 vars(args[0])[_STATE].watchers.append(function)
             elif function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):

@@ -7,6 +7,7 @@ import zlib
 import torch
 from torch.autograd import forward_ad
 
+from meshwright import torch_compat
 from meshwright.backends.transfers import Transfers
 from meshwright.capture.call import Arguments
 from meshwright.capture.graph import bytes_of
@@ -17,15 +18,15 @@ _SAMPLED_ELEMENTS = 1 << 16
 
 def refuse_transforms(call: Arguments, ranks: int) -> None:
     """Collectives have no rule for either, and a program without autograd would drop the tangents."""
-    if ranks > 1 and (torch._C._is_tracing() or torch.compiler.is_exporting()):
+    if ranks > 1 and (torch.jit.is_tracing() or torch.compiler.is_exporting()):
         raise ShardingError(
             "A split model cannot be traced or exported: each rank holds only shards. Load "
             "meshwright.full_state_dict(model) into an unsplit model, and export that."
         )
-    has_tangents = forward_ad._current_level >= 0 and any(
+    has_tangents = torch_compat.is_in_dual_level() and any(
         forward_ad.unpack_dual(each).tangent is not None for each in call.tensors
     )
-    if has_tangents or (ranks > 1 and torch._C._are_functorch_transforms_active()):
+    if has_tangents or (ranks > 1 and torch_compat.is_in_func_transform()):
         raise ShardingError(
             "A split model cannot be called under vmap, jvp or another of torch.func's transforms. Put the "
             "examples into the batch, and take gradients with backward() or torch.autograd.grad."
@@ -38,7 +39,9 @@ class InputDigest:
     def __init__(self, call: Arguments, transfers: Transfers) -> None:
         self.of_shapes = zlib.crc32(repr((call.kind(), call.whole_shapes(), call.counters)).encode())
         flat = [
-            each.detach().reshape(-1) for each, layout in zip(call.tensors, call.layouts) if layout is None
+            each.detach().reshape(-1)
+            for each, layout in zip(call.tensors, call.layouts, strict=True)
+            if layout is None
         ]
         samples = [each[:: len(each) // _SAMPLED_ELEMENTS | 1] for each in flat]
         self._on_host = [zlib.crc32(bytes_of(each)) if each.is_cpu else None for each in samples]

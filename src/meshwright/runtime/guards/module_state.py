@@ -6,10 +6,10 @@ import zlib
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.own_forward import own_forward
 from meshwright.capture.read_tracer import Reads
 from meshwright.capture.snapshot import Snapshot
-from meshwright.capture.trace import global_hooks
 from meshwright.weights.names import named_weights
 
 
@@ -25,7 +25,10 @@ class ModuleGuard:
     def renew(self) -> None:
         weights = {id(each): each for each in named_weights(self._root).values()}
         unwatched = (*weights.values(), *(getattr(self._root, name, None) for name in self._unread))
-        roots = {self._name: self._module, "forward": own_forward(self._module)} | global_hooks()
+        roots = {
+            self._name: self._module,
+            "forward": own_forward(self._module),
+        } | torch_compat.global_hook_tables()
         self._snapshot = Snapshot(roots, unwatched)
         self._parts = list(self._module.modules())
         self.add_reads()
@@ -40,7 +43,7 @@ class ModuleGuard:
         self._weights = list(named_weights(self._module).values())
         own = set(map(id, self._weights))
         reached = (
-            table.values() for part in self._snapshot.modules for table in (part._parameters, part._buffers)
+            table.values() for part in self._snapshot.modules for table in torch_compat.weight_tables(part)
         )
         self._others = [
             each for values in reached for each in values if each is not None and id(each) not in own
@@ -64,10 +67,10 @@ class ModuleGuard:
         return False
 
     def _read_facts(self) -> list[object]:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_compat.without_subclass_overrides():
             return [each.dtype for each in self._weights] + [(e.dtype, e.requires_grad) for e in self._others]
 
     def _read_mode(self) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_compat.without_subclass_overrides():
             flags = [bool(part.training) for part in self._parts] + [e.requires_grad for e in self._weights]
         self.mode = zlib.crc32(bytes(flags))

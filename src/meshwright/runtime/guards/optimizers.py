@@ -22,6 +22,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
+from meshwright import torch_compat
 from meshwright.capture.fingerprint import is_installed
 from meshwright.errors import RankError, ShardingError
 from meshwright.runtime.guards.weight_sync import note_step
@@ -49,8 +50,7 @@ def guard_optimizers() -> None:
     pending: list[Any] = [torch.amp.GradScaler]
     while pending:  # a vendor's may find overflows in its own way
         pending += (kind := pending.pop()).__subclasses__()
-        if (unscale := vars(kind).get("_unscale_grads_")) and unscale not in _agreeing:
-            kind._unscale_grads_ = _agreeing_on_overflow(unscale)
+        torch_compat.wrap_unscaling(kind, _agreeing_on_overflow)
 
 
 def guard_original(tensors: Iterable[Tensor], copy: torch.nn.Module) -> None:
@@ -74,9 +74,9 @@ def _install() -> None:
     def state_dict(optimizer: Optimizer) -> Any:
         _unmark_state(optimizer)
         state = save(optimizer)
-        for saved, group in zip(state.get("param_groups", ()), optimizer.param_groups):
+        for saved, group in zip(state.get("param_groups", ()), optimizer.param_groups, strict=False):
             saved.update({SHARDS: label} if (label := _label(group["params"])) else {})
-            for key, parameter in zip(saved["params"], group["params"]):
+            for key, parameter in zip(saved["params"], group["params"], strict=False):
                 if shard_in(parameter) and isinstance(own := state["state"].get(key), dict):
                     state["state"][key] = {name: _labelled(each, parameter) for name, each in own.items()}
         return state
@@ -110,12 +110,12 @@ def _label(parameters: Iterable[Tensor]) -> str:
 
 def _require_fit(optimizer: Optimizer, state: Any) -> None:
     """If all ranks load a state at about the same time, a refusal reaches them all."""
-    pairs = list(zip(state["param_groups"], optimizer.param_groups))
+    pairs = list(zip(state["param_groups"], optimizer.param_groups, strict=False))
 
     def check() -> None:
         for saved, group in pairs:
             _require_own_shards(saved, group["params"])
-            for key, parameter in zip(saved["params"], group["params"]):
+            for key, parameter in zip(saved["params"], group["params"], strict=False):
                 _require_own_state(state["state"].get(key, {}), parameter)
 
     shards = _shards_in(optimizer)
@@ -165,6 +165,8 @@ def _shards_in(optimizer: Optimizer) -> list[tuple[Tensor, Shard]]:
 
 def _agreeing_on_overflow(unscale: Callable[..., Any]) -> Callable[..., Any]:
     """An overflow in one rank's shard is one on all, so that all skip the step and lower the scale."""
+    if unscale in _agreeing:
+        return unscale
 
     @functools.wraps(unscale)
     def agreeing(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -209,8 +211,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
     stepped_optimizers.add(optimizer)
     if is_installed(type(optimizer).__module__):  # the user's own gets the warnings, as the user's hooks do
-        before: Any = optimizer._optimizer_step_pre_hooks
-        after: Any = optimizer._optimizer_step_post_hooks
+        before, after = torch_compat.step_hooks(optimizer)
         before[_HOOK], after[_HOOK] = _unmark, _mark_again
         before.move_to_end(_HOOK)
         after.move_to_end(_HOOK, last=False)
@@ -247,10 +248,11 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     originals = [each for group in optimizer.param_groups for each in group["params"] if each in _copies]
     gradients: list[Any] = [each.grad for each in originals if each.grad is not None]
     is_new = any(
-        getattr(each, _STEPPED, None) != each._version and bool(each.to_dense().any()) for each in gradients
+        getattr(each, _STEPPED, None) != torch_compat.version_of(each) and bool(each.to_dense().any())
+        for each in gradients
     )
     for gradient in gradients:
-        setattr(gradient, _STEPPED, gradient._version)
+        setattr(gradient, _STEPPED, torch_compat.version_of(gradient))
     copies = () if is_new else {copy for each in originals for copy in _copies[each]}
     if any(each.grad is not None for copy in copies for each in copy.parameters()):
         raise ShardingError(

@@ -8,12 +8,13 @@ from __future__ import annotations
 import functools
 import types
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from meshwright import torch_compat
 from meshwright.capture.change_detection import ABSENT, Change, is_equal
 from meshwright.capture.fingerprint import is_installed
 from meshwright.capture.graph import Graph
@@ -45,7 +46,10 @@ class OriginalModelGuard:
         self._trains, self._graph = trains, graph
         self._is_first = rank == 0
         self._loaded = ""
-        pairs = [(path, part, twin) for (path, part), twin in zip(original.named_modules(), copy.modules())]
+        pairs = [
+            (path, part, twin)
+            for (path, part), twin in zip(original.named_modules(), copy.modules(), strict=False)
+        ]
         self._parts = [
             (path, weakref.ref(part), twin, _outline(part, trains), _outline(twin, trains))
             for path, part, twin in pairs
@@ -99,7 +103,7 @@ class OriginalModelGuard:
                         yield change.path
 
     def _note_loading(self, path: str, twin: torch.nn.Module, state: Mapping[str, Any], prefix: str) -> None:
-        for name, own in twin._parameters.items():
+        for name, own in torch_compat.parameter_table(twin).items():
             new = state.get(prefix + name)
             if own is not None and isinstance(new, torch.Tensor) and not (new in gathered or new.is_meta):
                 shard = shard_in(own)
@@ -126,9 +130,19 @@ class _Uses(NamedTuple):
 
     def minds_attribute(self, part: torch.nn.Module, path: str, old: Any, new: Any) -> bool:
         name = path.rpartition(".")[2]
-        if name in (*part._modules, *part._parameters, "hooks", "training"):
+        if name in (
+            *torch_compat.child_table(part),
+            *torch_compat.parameter_table(part),
+            "hooks",
+            "training",
+        ):
             return True
-        if name in part._buffers and isinstance(old, list) and isinstance(new, list) and old[2:] != new[2:]:
+        if (
+            name in torch_compat.buffer_table(part)
+            and isinstance(old, list)
+            and isinstance(new, list)
+            and old[2:] != new[2:]
+        ):
             return False  # the original was moved or cast
         is_number = isinstance(new, int | float | str)
         is_public = is_number and not name.startswith("_")
@@ -169,16 +183,16 @@ def _outline(part: torch.nn.Module, trains: bool) -> dict[str, Any]:
         for name, value in vars(part).items()
         if name not in _TORCHS
     }
-    outline |= {name: [id(child)] for name, child in part._modules.items()}
-    for name, tensor in part._parameters.items():
+    outline |= {name: [id(child)] for name, child in torch_compat.child_table(part).items()}
+    for name, tensor in torch_compat.parameter_table(part).items():
         if tensor is not None:
-            outline[name] = [id(tensor), trains or tensor.is_inference() or tensor._version]
-    for name, buffer in part._buffers.items():
+            outline[name] = [id(tensor), trains or torch_compat.version_of(tensor)]
+    for name, buffer in torch_compat.buffer_table(part).items():
         if buffer is not None:
-            version = trains or buffer.is_inference() or buffer._version
+            version = trains or torch_compat.version_of(buffer)
             outline[name] = [id(buffer), version, buffer.dtype, buffer.device]
-    hooks = (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
-    hooks += (*part._backward_pre_hooks.values(), *part._backward_hooks.values()) if trains else ()
+    own = torch_compat.hooks_of(part)
+    hooks = own.in_forward + (own.in_backward if trains else [])
     outline["hooks"] = [id(each) for each in hooks if not is_installed(getattr(each, "__module__", ""))]
     return outline
 
@@ -197,8 +211,10 @@ def _assigned_by_methods(kind: type) -> frozenset[str]:
 @functools.cache
 def _notice_loading() -> None:
     """Nothing else tells `load_state_dict` from a step of training."""
-    load = torch.nn.Module._load_from_state_dict
+    torch_compat.wrap_state_loading(_noticing)
 
+
+def _noticing(load: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(load)
     def noticed(module: torch.nn.Module, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
         for original, (path, twin) in list(_trained_copies.get(module, {}).items()):
@@ -206,4 +222,4 @@ def _notice_loading() -> None:
                 original._note_loading(path, copy, state_dict, prefix)
         return load(module, state_dict, prefix, *args, **kwargs)
 
-    torch.nn.Module._load_from_state_dict = noticed  # type: ignore[method-assign,assignment]
+    return noticed

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meshwright.backends.observers import is_observed
 from meshwright.backends.transfers import Transfers
 from meshwright.capture.call import Arguments
 from meshwright.distributed.world import World
 from meshwright.errors import RankError
 from meshwright.runtime.guards.inputs import InputDigest
+from meshwright.torch_compat import is_observed
 
 _THREADS = " Several threads make calls here, and each rank takes them in its own order: use one, or a queue."
 
@@ -52,7 +52,7 @@ class ConsistencyCheck:
         changes = changes._replace(is_observed=is_observed(), has_threads=world.lock.has_threads)
         everyone = world.sync_call(title, *own, *changes)
         reports = [_Report(*each[: len(own)]) for each in everyone]
-        changes = Changes(*map(any, zip(*(each[len(own) :] for each in everyone))))
+        changes = Changes(*map(any, zip(*(each[len(own) :] for each in everyone), strict=True)))
         world.lock.is_shared_somewhere = changes.has_threads
         for rank, report in enumerate(reports):
             if (report.mode, report.learns) != (reports[0].mode, reports[0].learns):

@@ -8,6 +8,7 @@ import zlib
 import msgspec
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.graph import bytes_of
 from meshwright.distributed.world import World
 from meshwright.errors import RankError, ShardingError
@@ -66,13 +67,15 @@ class WeightSync:
 
     def agree(self) -> None:
         """Gives every rank rank 0's values of the whole weights, such as those of a new head."""
-        world, known = self._world, dict(zip(map(id, self._whole), self._versions))
+        world, known = self._world, dict(zip(map(id, self._whole), self._versions, strict=True))
         whole = {name: each for name, each in named_weights(self._module).items() if not shard_in(each)}
         new = [each for each in whole.values() if self._seen.get(id(each)) is not each]
         for tensor in new:
             if tensor.device != world.device and tensor.is_cpu and tensor.is_leaf:
                 tensor.data = tensor.data.to(world.device)
-        suspects = {id(each) for each in new} | {id(e) for e in self._whole if known[id(e)] != _version(e)}
+        suspects = {id(each) for each in new} | {
+            id(e) for e in self._whole if known[id(e)] != torch_compat.version_of(e)
+        }
         digests = {
             name: _digest(each, id(each) in suspects)
             for name, each in whole.items()
@@ -99,13 +102,13 @@ class WeightSync:
         self._places = [
             (part, table, key, shard)
             for part in self._module.modules()
-            for table in ("_parameters", "_buffers")
+            for table in torch_compat.WEIGHT_TABLES
             for key, each in getattr(part, table).items()
             if (shard := shard_in(each))
         ]
 
     def _read_versions(self) -> list[int]:
-        return list(map(_version, self._whole))
+        return list(map(torch_compat.version_of, self._whole))
 
 
 def note_step() -> None:
@@ -129,10 +132,6 @@ def rebased(searched: PlacedGraph, module: torch.nn.Module, mesh: Mesh) -> Place
         return searched
     graph = msgspec.structs.replace(searched.graph, parameters=values[0], buffers=values[1])
     return searched.replace(graph=graph, sources=sources)
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _digest(tensor: torch.Tensor, is_complete: bool) -> int:

@@ -14,7 +14,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 from meshwright.backends.registry import backend_for
 from meshwright.capture.call import batched
@@ -23,6 +22,7 @@ from meshwright.distributed.world import World
 from meshwright.errors import RankError
 from meshwright.lowering.autograd_collectives import DifferentiableGroup
 from meshwright.sharding.mesh import Mesh
+from meshwright.torch_compat import tree_map_only
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -80,7 +80,7 @@ class LocalBatch:
     def largest(self, leaf: int) -> list[int]:
         """The sizes, but for the rows, to which the parts of a tensor are padded."""
         shapes = [shape for shape in self.shapes[leaf] if shape[0]] or self.shapes[leaf]
-        return [max(sizes) for sizes in zip(*shapes)][1:]
+        return [max(sizes) for sizes in zip(*shapes, strict=False)][1:]
 
     def rows_of(self, index: int) -> slice:
         return slice(sum(self.rows[:index]), sum(self.rows[: index + 1]))
@@ -132,5 +132,7 @@ class LocalBatch:
     def _padded(tensor: torch.Tensor, sizes: list[int]) -> torch.Tensor:
         if not len(tensor):
             return tensor.reshape(0, *sizes)
-        extra = [n for have, want in zip(tensor.shape[:0:-1], sizes[::-1]) for n in (0, want - have)]
+        extra = [
+            n for have, want in zip(tensor.shape[:0:-1], sizes[::-1], strict=False) for n in (0, want - have)
+        ]
         return torch.constant_pad_nd(tensor, extra) if any(extra) else tensor

@@ -70,16 +70,17 @@ class LocalCalls:
             Split(0, Cut.plain(total)) if axis in self._axes else REPLICATED for axis in range(mesh.ndim)
         )
         dealt = (local_shape((total,), by_rows, mesh, mesh.coordinates(rank))[0] for rank in mesh.ranks)
-        is_dealt = all(evaluate(n, sizes) == batch.rows[i] for n, i in zip(dealt, self._indices))
+        is_dealt = all(evaluate(n, sizes) == batch.rows[i] for n, i in zip(dealt, self._indices, strict=True))
         layouts = tuple(
-            by_rows if f and is_dealt else own for f, own in zip(is_batched, variant.output_layouts)
+            by_rows if f and is_dealt else own
+            for f, own in zip(is_batched, variant.output_layouts, strict=True)
         )
 
         def own_parts(outputs: list[Any]) -> list[Any]:
             own_sizes = {**sizes, **_own_lengths(batch, graph)}
             return [
                 self._own_part(tensor, value, batch, is_dealt, own_sizes) if flag else tensor
-                for tensor, value, flag in zip(outputs, graph.outputs, is_batched)
+                for tensor, value, flag in zip(outputs, graph.outputs, is_batched, strict=True)
             ]
 
         result = variant.run(call, sizes, layouts, own_parts)
@@ -151,7 +152,7 @@ def _own_lengths(batch: LocalBatch, graph: Graph) -> dict[int, int]:
     return {
         symbol.number: size
         for leaf, shapes in batch.shapes.items()
-        for symbol, size in zip(graph.inputs[leaf].shape[1:], shapes[batch.index][1:])
+        for symbol, size in zip(graph.inputs[leaf].shape[1:], shapes[batch.index][1:], strict=False)
         if isinstance(symbol, Symbol) and symbol != graph.batch and shapes[batch.index][0]
     }
 

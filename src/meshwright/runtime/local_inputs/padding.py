@@ -54,7 +54,7 @@ def require_harmless(batch: LocalBatch, index: int, graph: Graph, engine: Engine
         actual, norms = _outcome(engine, engine(*batch.call(padded), part), expected)
     assert engine.latest is not None
     limit = max(_TOLERANCES.get(value.dtype, 1e-9) for op in engine.latest.graph.ops for value in op.results)
-    pairs = [(a, b) for a, b in zip(actual, expected) if a.shape == b.shape and b.numel()]
+    pairs = [(a, b) for a, b in zip(actual, expected, strict=False) if a.shape == b.shape and b.numel()]
     differs = any(
         not torch.allclose(a, b, 0, limit * float(b.nan_to_num(0, 0, 0).abs().max()), equal_nan=True)
         for a, b in (*pairs, (norms, expected_norms))
@@ -69,7 +69,7 @@ def _outcome(engine: Engine, result: object, plain: list[Tensor] | None) -> tupl
     flat.describe(result)
     outputs = [
         each[tuple(map(slice, like.shape))] if each.shape[:1] == like.shape[:1] else each
-        for each, like in zip(flat.leaves, plain or flat.leaves)
+        for each, like in zip(flat.leaves, plain or flat.leaves, strict=False)
     ]
     learning = [each for each in outputs if each.requires_grad]
     losses = [each for each in learning if not each.ndim] or [each.abs().square().sum() for each in learning]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from meshwright import torch_compat
 from meshwright.errors import ShardingError
 from meshwright.sharding.op import Op, Value, resolve
 from meshwright.sharding.rule import Rule, written
@@ -25,11 +26,7 @@ def register_rule(op: Any, rule: str | Callable[..., str], *, summed: str | None
     from the shapes of the tensor arguments. An operator that writes in place is split only along names that
     every tensor that it writes to has.
     """
-    name = (
-        op
-        if isinstance(op, str)
-        else getattr(op, "_qualified_op_name", None) or str(getattr(op, "_opoverload", op))
-    )
+    name = op if isinstance(op, str) else torch_compat.qualified_name(op)
     name = name.replace("::", ".").removeprefix("torch.ops.").removesuffix(".default")
     if not re.fullmatch(r"\w+(\.\w+){1,2}", name):
         raise ShardingError(
@@ -59,7 +56,7 @@ def _without_absent(text: str, called: Op) -> str:
     """Drops the operands of the optional tensors that this call leaves out."""
     inputs, results = text.split("->")
     given = []
-    for argument in resolve(called.target)._schema.arguments:
+    for argument in torch_compat.schema_of(resolve(called.target)).arguments:
         if "Tensor" in str(argument.type):
             value = called.get(argument.name)
             given += [isinstance(each, Value) for each in (value if isinstance(value, tuple) else (value,))]

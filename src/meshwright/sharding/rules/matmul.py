@@ -42,7 +42,7 @@ def einsum(op: Op) -> Rule:
     if "->" not in equation:
         return Rule(op)
     labels: list[list[Label]] = []
-    for term, value in zip(equation.replace("->", ",").split(","), op.tensors):
+    for term, value in zip(equation.replace("->", ",").split(","), op.tensors, strict=False):
         before, dots, after = term.partition("...")
         labels.append([*before, *(trailing(value.ndim - len(before + after)) if dots else ()), *after])
     summed = [

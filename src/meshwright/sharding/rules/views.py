@@ -85,7 +85,7 @@ def repeat_interleave(op: Op) -> Rule:
 
 def _repeated(op: Op, repeats: Sequence[Size], nesting: Callable[[Label], Label]) -> Rule:
     source, result = trailing(op.inputs[0].ndim), trailing(len(repeats))
-    sizes: dict[Label, Size] = {f"copy{dim}": count for dim, count in zip(result, repeats)}
+    sizes: dict[Label, Size] = {f"copy{dim}": count for dim, count in zip(result, repeats, strict=True)}
     found = labelled(op, [source, [nesting(dim) for dim in result]], sizes=sizes, additive=True)
     # The counts are arguments, so only factors of the source can be split.
     return replace(found, factors=tuple(factor for factor in found.factors if len(factor.members) == 2))
@@ -156,6 +156,6 @@ def _with_pieces(found: Rule, dim: int, joined: int, pieces: Sequence[int]) -> R
     if len(sizes) < len(pieces) or (units := math.gcd(*sizes)) == 1:
         return found
     widths = tuple(size // units for size in sizes)
-    members = [Member(slot, dim, Cut(1, units, (width,))) for slot, width in zip(pieces, widths)]
+    members = [Member(slot, dim, Cut(1, units, (width,))) for slot, width in zip(pieces, widths, strict=True)]
     factor = Factor((Member(joined, dim, Cut.of(1, units, widths)), *members))
     return replace(found, factors=(*found.factors, factor))

@@ -139,7 +139,10 @@ class _Reader:
                 name, _, member = tail.rpartition("/")
                 movable[name][member] = self.own_part(key, name)
         names = optimizer_state.names_in(optimizer, model)
-        groups = [{**group, "params": own} for group, own in zip(typed_json.decode(saved.groups), names)]
+        groups = [
+            {**group, "params": own}
+            for group, own in zip(typed_json.decode(saved.groups), names, strict=False)
+        ]
         parameters = {name: (weights[name], from_name(tensors[f"weights/{name}"].dtype)) for name in movable}
         return partial(optimizer_state.restore, optimizer, groups, movable, as_saved, parameters)
 
@@ -204,9 +207,11 @@ class _Pieces(Source):
             overlaps = [_overlaps(held.get(dim, whole[dim]), selection.get(dim, whole[dim])) for dim in dims]
             for block in itertools.product(*overlaps):
                 target = result
-                for dim, (_, start, length) in zip(dims, block):
+                for dim, (_, start, length) in zip(dims, block, strict=True):
                     target = target.narrow(dim, start, length)
-                target.copy_(source.read({dim: [(start, n)] for dim, (start, _, n) in zip(dims, block)}))
+                target.copy_(
+                    source.read({dim: [(start, n)] for dim, (start, _, n) in zip(dims, block, strict=True)})
+                )
         return result
 
 
@@ -222,8 +227,12 @@ def _joined(runs: Runs) -> list[tuple[int, int]]:
 
 def _overlaps(held: Runs, wanted: Runs) -> Iterator[tuple[int, int, int]]:
     """Each run that both have: where it starts within the one and within the other, and its length."""
-    for (a, a_length), a_offset in zip(held, itertools.accumulate((n for _, n in held), initial=0)):
-        for (b, b_length), b_offset in zip(wanted, itertools.accumulate((n for _, n in wanted), initial=0)):
+    for (a, a_length), a_offset in zip(
+        held, itertools.accumulate((n for _, n in held), initial=0), strict=False
+    ):
+        for (b, b_length), b_offset in zip(
+            wanted, itertools.accumulate((n for _, n in wanted), initial=0), strict=False
+        ):
             start, end = max(a, b), min(a + a_length, b + b_length)
             if start < end:
                 yield a_offset + start - a, b_offset + start - b, end - start

@@ -11,10 +11,10 @@ import msgspec
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from meshwright.distributed.world import World
 from meshwright.errors import LoadError
+from meshwright.torch_compat import tree_leaves
 from meshwright.training.checkpoints import shard_state, typed_json
 
 

@@ -97,7 +97,9 @@ class _Part:
         self, optimizer: torch.optim.Optimizer, model: torch.nn.Module, tied: set[str]
     ) -> index.Optimizer:
         names = optimizer_state.names_in(optimizer, model)
-        groups = [{**group, "params": each} for group, each in zip(optimizer.param_groups, names)]
+        groups = [
+            {**group, "params": each} for group, each in zip(optimizer.param_groups, names, strict=True)
+        ]
         general = {key: each for key, each in optimizer.state.items() if not isinstance(key, torch.Tensor)}
         saved = index.Optimizer(
             type(optimizer).__name__ + index.BY_SHARD * bool(tied),

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright import torch_compat
 from meshwright.errors import LoadError
 from meshwright.sharding.op import from_name, name_of
 from meshwright.training.checkpoints import typed_json
@@ -25,7 +26,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_compat.without_subclass_overrides():
         return tensor.detach().to_dense().as_subclass(Tensor)
 
 
@@ -70,10 +71,10 @@ def _taken_apart(tensor: Any, path: str) -> tuple[str, list[Any]]:
             f"{path} is a {_title(type(tensor))}, whose __slots__ a checkpoint cannot hold. Give the class "
             "__tensor_flatten__ and __tensor_unflatten__, or save without the optimizer."
         )
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_compat.without_subclass_overrides():
         if tensor.data_ptr() == 0 and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return "wrapper", [vars(tensor), tensor.shape, tensor.stride(), tensor.dtype]
-    with torch._C._DisableTorchDispatch():
+    with torch_compat.without_torch_dispatch():
         return "values", [vars(tensor), values_of(tensor)]
 
 
@@ -82,10 +83,10 @@ def _put_together(kind: Any, form: str, parts: list[Any], device: torch.device) 
         return kind.__tensor_unflatten__(*parts)
     if form == "wrapper":
         attributes, shape, strides, dtype = parts
-        tensor = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
+        tensor = torch_compat.make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
     else:
         attributes, values = parts
-        tensor = Tensor._make_subclass(kind, values)
+        tensor = torch_compat.make_subclass(kind, values)
     vars(tensor).update(attributes)
     return tensor
 

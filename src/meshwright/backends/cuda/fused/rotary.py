@@ -84,7 +84,7 @@ def rotate(
     blocks = rows.block_for(half), rows.block_for(rest or 1)
     height = max(1, min(rows.TILE // 4 // max(blocks), 64))
     results, operands, tiles = [], [], []
-    for x, dtype in zip(map(rows.dense, inputs), dtypes):
+    for x, dtype in zip(map(rows.dense, inputs), dtypes, strict=True):
         results.append(result := rows.empty_like(x, dtype))
         operands.append((x, result, *(counts := rows.counts(x)), *rows.strides(x), *rows.strides(result)))
         tiles.append(-(-counts[0] // height))
@@ -109,7 +109,9 @@ class _Rotate(torch.autograd.Function):
         context.dtypes = [each.dtype for each in inputs]
         context.set_materialize_grads(False)
         context.save_for_backward(cos, sin)
-        context.mark_non_differentiable(*(r for r, x in zip(results, inputs) if not x.requires_grad))
+        context.mark_non_differentiable(
+            *(r for r, x in zip(results, inputs, strict=True) if not x.requires_grad)
+        )
         return tuple(results)
 
     @staticmethod
@@ -117,9 +119,18 @@ class _Rotate(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor | None) -> Any:
         given = {at: each for at, each in enumerate(gradients) if each is not None}
         dtypes, (cos, sin) = [context.dtypes[at] for at in given], context.saved_tensors
-        found = dict(zip(given, rotate(cos, sin, dtypes, *given.values(), transposed=True))) if given else {}
+        found = (
+            dict(zip(given, rotate(cos, sin, dtypes, *given.values(), transposed=True), strict=True))
+            if given
+            else {}
+        )
         return None, None, None, *map(found.get, range(len(gradients)))
 
 
 def _broadcast_strides(angles: Tensor) -> tuple[int, ...]:
-    return (0, 0, 0, *(stride * (size > 1) for size, stride in zip(angles.shape, angles.stride())))[-4:-1]
+    return (
+        0,
+        0,
+        0,
+        *(stride * (size > 1) for size, stride in zip(angles.shape, angles.stride(), strict=True)),
+    )[-4:-1]

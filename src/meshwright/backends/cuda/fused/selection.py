@@ -55,10 +55,12 @@ def _has_fixed_angles(cos: Tensor, sin: Tensor, _: object, *inputs: Tensor) -> b
     return not (cos.requires_grad or sin.requires_grad) and all(map(rows.fits, inputs))
 
 
-_NORM = Kernel("fused norm", norm.norm, True, accepts=_fits)
-_ROTARY = Kernel("rotary embedding", rotary.rotate, True, accepts=_can_rotate)
-_GATE = Kernel("gated activation", gate.gated, True, accepts=_fits)
-_TRAINING_NORM = Kernel(_NORM.name, norm.differentiable_rms_norm, True, accepts=_fits)
-_TRAINING_ROTARY = Kernel(_ROTARY.name, rotary.differentiable_rotate, True, accepts=_has_fixed_angles)
-_TRAINING_GATE = Kernel(_GATE.name, gate.differentiable_gated, True, accepts=_is_large)
+_NORM = Kernel("fused norm", norm.norm, takes_any_values=True, accepts=_fits)
+_ROTARY = Kernel("rotary embedding", rotary.rotate, takes_any_values=True, accepts=_can_rotate)
+_GATE = Kernel("gated activation", gate.gated, takes_any_values=True, accepts=_fits)
+_TRAINING_NORM = Kernel(_NORM.name, norm.differentiable_rms_norm, takes_any_values=True, accepts=_fits)
+_TRAINING_ROTARY = Kernel(
+    _ROTARY.name, rotary.differentiable_rotate, takes_any_values=True, accepts=_has_fixed_angles
+)
+_TRAINING_GATE = Kernel(_GATE.name, gate.differentiable_gated, takes_any_values=True, accepts=_is_large)
 _LOSS = Kernel("cross entropy", loss.cross_entropy, accepts=_is_large, trial_rows=256)
