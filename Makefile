@@ -1,17 +1,24 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
+# From capture to a trained model, on ranks that are threads.
+QUICK := tests/sharding tests/planning tests/capture/test_traps.py tests/runtime/test_parallelize.py \
+	tests/training/test_strategies.py tests/support tests/test_torch_compat.py
 
-.PHONY: demo test test-training lint bench setup
+.PHONY: demo test test-quick test-all lint bench setup
 
 demo: setup
 	$(BIN)/meshwright generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?" -n 2
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(PYTEST) -m "not exhaustive"
 
-test-training: setup
-	$(BIN)/python -m pytest -q -n 2 tests/training/check_every_way.py
+test-quick: setup
+	$(PYTEST) -m "not exhaustive" $(QUICK)
+
+test-all: setup
+	$(PYTEST)
 
 lint: setup
 	$(BIN)/ruff check .

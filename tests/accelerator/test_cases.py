@@ -55,6 +55,26 @@ def passed(folder, guise, *only):
     return {each["name"]: each for each in report["cases"]}
 
 
+@pytest.mark.parametrize(
+    ("guise", "placement", "names"),
+    [
+        (
+            "npu",
+            "each",
+            "collectives.values fusion.phi generation.a_rank_without_heads training.float32",
+        ),
+        ("cuda", "one", "fusion.phi replay.callbacks_that_write target.autocast_rules training.float32"),
+    ],
+    ids=["npu", "cuda"],
+)
+def test_a_sample_of_the_cases(guise, placement, names, tmp_path):
+    if guise == "cuda":
+        pytest.importorskip("triton")
+    cases = passed(tmp_path, guise, *(f"{placement}:{name}" for name in names.split()))
+    assert {cases[name]["result"] for name in names.split()} == {"passed"}
+
+
+@pytest.mark.exhaustive
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("guise", ["cuda", "npu"])
@@ -65,6 +85,7 @@ def test_the_cases(guise, placement, tmp_path):
         assert cases["fusion.a_chain_that_reads_written_memory_stays"]["result"] == "passed"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(600)
 def test_the_commands_and_the_benchmark(tmp_path):
     cases = passed(tmp_path, "cuda", "devices", "doctor", "benchmark")

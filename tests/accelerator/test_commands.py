@@ -35,21 +35,25 @@ def generate(folder, guise, model_type, cards=2):
     return job.stderr
 
 
+@pytest.mark.grid(keep="npu")
 @GUISES
 def test_generate_gives_one_process_tokens_without_falling_back(guise, tmp_path):
     said = generate(tmp_path, guise, "llama")
     assert "not as a graph" not in said and "switched off" not in said
 
 
+@pytest.mark.exhaustive
 def test_generate_on_one_card_shares_it_and_says_that_this_is_slow(tmp_path):
     said = generate(tmp_path, "npu", "llama", cards=1)
     assert said.count("ranks 0 and 1 share one") == 1 and "not as a graph" not in said
 
 
+@pytest.mark.exhaustive
 def test_generate_says_once_why_a_model_is_not_replayed(tmp_path):
     assert generate(tmp_path, "npu", "mamba").count("not as a graph") == 1
 
 
+@pytest.mark.exhaustive
 @GUISES
 def test_the_fine_tuning_example_gives_the_losses_of_one_cpu_process(guise, tmp_path):
     def losses(device, ranks, **options):

@@ -6,6 +6,7 @@ from tests.accelerator import standin, standin_properties
 from tests.helpers import meshwright
 
 
+@pytest.mark.grid(keep="cuda")
 @pytest.mark.parametrize("guise", ["cuda", "npu"])
 def test_the_stand_in_has_a_real_devices_rules(guise, tmp_path):
     job = meshwright("launch", "-n", 2, standin_properties.__file__, tmp_path, env=standin.environment(guise))

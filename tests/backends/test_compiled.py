@@ -127,6 +127,7 @@ def test_gradients_are_the_same_and_reach_no_further(command, obtained):
     assert compiled[0]["side"] is None and obtained and all(each.was_cached for each in obtained)
 
 
+@pytest.mark.grid(keep="gpt2")
 @pytest.mark.parametrize(("model_type", "ranks"), [("llama", 1), ("gpt2", 2)])
 def test_layers_and_tokens_share_code_that_build_foresees(model_type, ranks, asked, command, tmp_path):
     def forms(layers):
@@ -163,6 +164,7 @@ class Classifier(nn.Module):
         return {"loss": (hidden - x).square().mean(), "aside": self.aside(hidden).tanh()}
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize(
     "options",
     [{"strategy": name} for name in ("data", "tensor", "fsdp", "pipeline")]

@@ -16,6 +16,7 @@ def test_the_operator_is_attention_over_each_requests_keys(case):
     paged.check(torch.ops.meshwright.paged_attention, **paged.CASES[case])
 
 
+@pytest.mark.grid(keep="interpret")
 @pytest.mark.parametrize(("task", "interprets"), [("interpret", "1"), ("compile", "0")])
 def test_the_triton_kernels(task, interprets, tmp_path):
     pytest.importorskip("triton")

@@ -374,6 +374,7 @@ def with_marks():
     return model
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize(
     "question",

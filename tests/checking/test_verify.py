@@ -164,6 +164,7 @@ def test_a_custom_backward_that_a_graph_cannot_call_again_runs_as_written():
     assert mw.verify(model, **CALL, strategy="tensor").ok
 
 
+@pytest.mark.grid(keep="gpt2")
 @pytest.mark.parametrize(
     ("model_type", "mesh", "options"),
     [
@@ -185,6 +186,7 @@ def test_language_models_have_one_devices_loss_and_gradients(model_type, mesh, o
     assert verdict.ok and verdict.gradient_error < 1e-4, str(verdict)
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gpt2", "gpt_neox", "phi3", "mixtral"])
 def test_on_three_ranks_none_holds_over_half_of_the_weights(model_type):
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(model_type, num_hidden_layers=1)).eval()

@@ -48,11 +48,16 @@ def tiny(tmp_path_factory):
 
 
 @pytest.mark.timeout(900)  # a download and four jobs, each under a limit of its own
-@pytest.mark.parametrize(("name", "ranks_with_limit", "limit"), [(SMOL, 2, 0.6), (GPT2, 3, 0.4)])
-def test_tokens_equal_one_process_on_one_to_four_ranks(name, ranks_with_limit, limit):
+@pytest.mark.grid(keep="two")
+@pytest.mark.parametrize(
+    ("name", "most_ranks", "ranks_with_limit", "limit"),
+    [(SMOL, 2, 2, 0.6), (SMOL, 4, 2, 0.6), (GPT2, 4, 3, 0.4)],
+    ids=["SmolLM2 up to two", "SmolLM2 up to four", "GPT-2 up to four"],
+)
+def test_tokens_equal_one_process_on_any_number_of_ranks(name, most_ranks, ranks_with_limit, limit):
     ids, text, whole = one_process(name)
     reports = {}
-    for ranks in (1, 2, 3, 4):
+    for ranks in range(1, most_ranks + 1):
         job = generate(name, "-n", ranks, "--dtype", "float32", "--max-new-tokens", 24, "--json")
         assert job.returncode == 0, job.stderr
         result = json.loads(job.stdout)
@@ -64,7 +69,7 @@ def test_tokens_equal_one_process_on_one_to_four_ranks(name, ranks_with_limit, l
         assert reports[1][0]["peak_rss_bytes"] - rank["peak_rss_bytes"] >= (1 - limit) * whole
 
 
-def test_bfloat16_streams_text_and_a_second_job_starts_from_the_cache():
+def test_bfloat16_streams_text_and_a_second_job_starts_from_the_cache(cache_folder):
     cold, warm = (generate(SMOL, "-n", 2, "--stop", "blue") for _ in range(2))
     assert cold.stdout == warm.stdout and cold.stdout.endswith("blue\n"), cold.stderr
     assert "Capturing" in cold.stderr and "Choosing" in cold.stderr
@@ -83,6 +88,7 @@ def test_a_seed_gives_what_one_process_samples(tiny):
     assert job.stdout == tokenizer.decode(expected, skip_special_tokens=True) + "\n", job.stderr
 
 
+@pytest.mark.grid(keep="long|mesh|devices")
 @pytest.mark.parametrize(
     ("model", "prompt", "flags", "message"),
     [
@@ -100,6 +106,7 @@ def test_bad_input_gets_one_line_and_exit_2(tiny, model, prompt, flags, message)
     assert message in job.stderr
 
 
+@pytest.mark.grid(keep="worker")
 @pytest.mark.parametrize(("victim", "code"), [("launcher", 130), ("worker", 137)])
 def test_an_interrupted_job_leaves_nothing(tiny, victim, code):
     command = [

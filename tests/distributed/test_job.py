@@ -10,27 +10,28 @@ import pytest
 
 from meshwright import MeshwrightError
 from meshwright.distributed import shm
+from tests.distributed import worker
 from tests.helpers import ROOT, launch_on_cpu
 
-WORKER = Path(__file__).with_name("worker.py")
+WORKER = Path(worker.__file__)
 WITH_TESTS = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))}
 ON_CPU = {"MESHWRIGHT_DEVICE": "cpu"} | WITH_TESTS
 
 
+@pytest.mark.grid(keep="^3")
 @pytest.mark.parametrize(
-    ("ranks", "shared", "group"),
+    ("job", "groups"),
     [
-        (2, "1", "SharedGroup"),
-        (3, "1", "SharedGroup"),
-        (4, "1", "SharedGroup"),
-        (3, "0", "BackendGroup"),
-        (4, "0", "BackendGroup"),
+        ("2 shm", ["SharedGroup"] * 2),
+        ("3 shm", ["SharedGroup"] * 3),
+        ("4 shm", ["SharedGroup"] * 4),
+        ("3 gloo", ["BackendGroup"] * 3),
+        ("4 gloo", ["BackendGroup"] * 4),
     ],
+    indirect=["job"],
 )
-def test_collectives_and_a_model_on_loopback(ranks, shared, group):
-    job = launch_on_cpu(ranks, WORKER, MESHWRIGHT_SHARED_MEMORY=shared, **WITH_TESTS)
-    assert job.returncode == 0, job.stderr
-    assert job.stdout.count(f"passed with {group}") == ranks
+def test_collectives_and_a_model_on_loopback(job, groups):
+    assert job(worker.check_everything) == groups
 
 
 def test_a_plain_process_is_a_job_of_one():

@@ -84,7 +84,7 @@ def check_model(mesh):
     assert_close(mw.full_state_dict(split), build(0).state_dict())
 
 
-def main():
+def check_everything():
     mesh = mw.init()
     assert (mesh.size, mw.rank(), mw.device().type) == (mw.world_size(), dist.get_rank(), "cpu")
     (group,) = current_job().groups(mesh)
@@ -109,8 +109,8 @@ def main():
         check_model(mw.Mesh.of([[3, 1], [0, 2]], ("a", "b")))
     listening = {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"}
     assert listening <= {"127.0.0.1"} and (listening or mesh.size == 1), listening
-    print("passed with", type(group).__name__)
+    return type(group).__name__
 
 
 if __name__ == "__main__":
-    main()
+    print("passed with", check_everything())

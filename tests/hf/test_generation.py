@@ -28,6 +28,7 @@ def llama(tmp_path_factory):
     return folder, save_tiny(folder, "llama", num_hidden_layers=2)
 
 
+@pytest.mark.grid(every=4)
 @pytest.mark.parametrize(
     ("model_type", "ranks", "changes"),
     [

@@ -50,6 +50,7 @@ def test_the_ranks_together_read_an_indexed_checkpoint_about_once(tmp_path, monk
     assert_close(results[2][1], reference.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize(
     "edit",
     [

@@ -39,6 +39,7 @@ def assert_state_stays_split(model, count):
     assert not {costs.whole_bytes(each) for each in moved} & {costs.whole_bytes(each) for each in state}
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize(
     ("model_type", "ranks", "prompt"), [("mamba", 3, 1), ("mamba2", 2, 0), ("qwen3_next", 3, 0)]
 )

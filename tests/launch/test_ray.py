@@ -242,6 +242,7 @@ def test_a_cluster_of_ours_tries_no_other_host(cluster):
     assert cluster.strays_at_start == 0
 
 
+@pytest.mark.grid(keep="-9")
 @pytest.mark.parametrize(("signum", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_private_cluster_ends_with_its_launcher(launcher, signum, code):
     launcher.prefix = enclosed()
@@ -277,6 +278,7 @@ def test_a_private_cluster_stays_on_loopback_and_leaves_nothing(launcher, machin
         pytest.skip("the rest has passed, but counting stray packets needs a network namespace")
 
 
+@pytest.mark.grid(keep="cuda")
 @pytest.mark.parametrize(
     ("kind", "variable", "inherited", "masks", "local_ranks"),
     [

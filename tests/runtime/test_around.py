@@ -128,6 +128,7 @@ class Script:
         return results, self.evaluate(), weights_of(self.model), self.seen
 
 
+@pytest.mark.grid(every=4)
 @pytest.mark.parametrize("seed", range(16))
 @pytest.mark.filterwarnings("ignore:A step is one micro-batch", "ignore:.*keeps changing")
 def test_a_random_script_gives_what_it_gives_on_one_device(seed, tmp_path):

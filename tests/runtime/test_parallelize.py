@@ -53,6 +53,7 @@ MODELS = {
 }
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("mesh", [mw.Mesh(tp=3), mw.Mesh.of([[3, 1], [0, 2]], ("a", "b"))], ids=str)
 def test_models_equal_one_device_at_other_sizes(name, mesh):

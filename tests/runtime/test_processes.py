@@ -2,19 +2,37 @@
 
 import pytest
 
-from tests.helpers import ROOT, launch_on_cpu
+from tests.runtime import worker
 
 
+@pytest.mark.grid(keep="shm")
 @pytest.mark.parametrize(
-    ("shares_memory", "steps"),
+    ("job", "check"),
     [
-        ("1", "slow other_call failure_while_loading compiled barrier"),
-        ("0", "slow other_call barrier"),
-        ("1", "message"),
-        ("1", "threads"),
+        ("2 shm", worker.slow),
+        ("2 shm", worker.other_call),
+        ("2 shm", worker.failure_while_loading),
+        ("2 shm", worker.compiled),
+        ("2 gloo", worker.slow),
+        ("2 gloo", worker.other_call),
     ],
+    indirect=["job"],
 )
-def test_two_ranks(shares_memory, steps):
-    script, env = ROOT / "tests/runtime/worker.py", {"PYTHONPATH": str(ROOT)}
-    result = launch_on_cpu(2, script, *steps.split(), MESHWRIGHT_SHARED_MEMORY=shares_memory, **env)
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_two_ranks(job, check):
+    assert job(check) == [None, None]
+
+
+@pytest.mark.ends_job
+@pytest.mark.grid(keep="shm-barrier")
+@pytest.mark.parametrize(
+    ("job", "check"),
+    [
+        ("2 shm", worker.barrier),
+        ("2 gloo", worker.barrier),
+        ("2 shm", worker.message),
+        ("2 shm", worker.threads),
+    ],
+    indirect=["job"],
+)
+def test_two_ranks_that_fall_out_of_step(job, check):
+    assert job(check) == [None, None]

@@ -149,6 +149,7 @@ def trainable(seed, x):
             seed += 10_000
 
 
+@pytest.mark.grid(every=4)
 @pytest.mark.parametrize("seed", [*range(16), 29, 32, 44, 50])
 def test_a_random_program_equals_the_unsplit_one(seed):
     rng, train = random.Random(seed), seed % 3 == 2

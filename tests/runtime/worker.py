@@ -1,10 +1,9 @@
-"""One rank of a job of two real processes. The argument names what it does."""
+"""What each rank of a job of two real processes does. Each function fails if it goes wrong."""
 
-import os
-import sys
 import threading
 import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -15,8 +14,6 @@ import meshwright as mw
 from meshwright.distributed import desync
 from tests.oracle import Net, X, trained
 
-desync.LOOK_SECONDS, desync.WARN_SECONDS = 0.2, 1.0
-
 
 def both(make=Net, **options):
     torch.manual_seed(0)
@@ -24,6 +21,7 @@ def both(make=Net, **options):
     return mw.parallelize(original, (X,), strategy="tensor", **options), original
 
 
+@mock.patch.object(desync, "WARN_SECONDS", 1.0)
 def slow():
     """Also with a collective under way that the other rank has not begun."""
     split, original = both()
@@ -48,7 +46,6 @@ def absent(wait):
             split(X)
         with pytest.raises(mw.MeshwrightError, match="out of step"):
             split(X)
-    os._exit(0)
 
 
 def barrier():
@@ -93,7 +90,6 @@ def threads():
             break
     for outcome in filter(None, outcomes):
         assert_close(*outcome)
-    os._exit(0)
 
 
 def compiled():
@@ -117,8 +113,3 @@ def failure_while_loading():
         mw.parallelize(blank, (X,), strategy="tensor", init=init)
     split, original = both()
     assert_close(split(X), original(X))
-
-
-mw.init()
-for name in sys.argv[1:]:
-    globals()[name]()

@@ -13,7 +13,7 @@ def random_cut(rng, size=None):
 
 
 def runs(cut, parts, index):
-    return cut.runs(*Mesh(x=parts).partition(0, cut.units, index))
+    return cut.runs(*Mesh(x=parts).share(0, cut.units, index))
 
 
 def elements(cut, parts, index):
@@ -39,7 +39,7 @@ def test_parts_cover_the_dim_once_and_agree_with_what_a_program_takes():
             0,
             cut.outer,
             cut.widths,
-            [Mesh(x=parts).partition(0, cut.units, i)[1] for i in range(parts)],
+            [Mesh(x=parts).share(0, cut.units, i)[1] for i in range(parts)],
         )
         pieces = [part(whole, partition, index) for index in range(parts)]
         assert [piece.tolist() for piece in pieces] == held

@@ -40,6 +40,7 @@ def random_plan(model, batch, rng):
     return mw.Plan(placed, costs)
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_plan_trains_as_one_device_does(seed, monkeypatch, name="small"):
     rng, model, batches = random.Random(seed), zoo.build(name), [zoo.batch(name), zoo.batch(name, 1, 2, 3)]

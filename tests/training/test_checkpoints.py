@@ -39,6 +39,7 @@ def save_after_a_step(folder, way="tensor", name="small", extra=None):
     on(way, work, name)
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize(
     ("name", "first", "second"),
     [

@@ -46,6 +46,7 @@ def test_a_distributed_sampler_with_a_short_last_batch(mesh, strategy, parts):
     assert_all_equal(results, train(zoo.build("small"), DataLoader(samples, size * count)))
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize(("name", "strategy"), [("small", "fsdp"), ("llama", "data"), ("bert", "auto")])
 def test_batches_of_unequal_rows_and_lengths(name, strategy):
     # The rows are valid for 6, 5, 4, 3 and 2 tokens.

@@ -45,6 +45,7 @@ def test_stages_are_balanced_and_hold_only_their_weights():
     assert unequal.param_bytes[0] < unequal.param_bytes[1]
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize(
     ("ranks", "options"), [(2, {"microbatches": 3}), (3, {"chunks": 2}), (2, {"microbatches": 1})]
 )

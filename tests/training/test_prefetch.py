@@ -112,6 +112,7 @@ def test_the_next_block_is_gathered_while_this_one_computes(recompute, autocast)
     assert_one_block_ahead(backward, range(BLOCKS)[::-1])
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize(
     ("name", "mesh", "options"),
     [

@@ -19,6 +19,7 @@ PROMPT = {"input_ids": BATCHES[0]["input_ids"][:2, :4], "max_new_tokens": 3, "do
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize(
     ("model_type", "strategy", "changes"),
     [("gpt2", "tensor", NO_DROPOUT), ("mixtral", "fsdp", {}), ("llama", "pipeline", {})],
@@ -55,6 +56,7 @@ def test_a_model_from_parallelize_is_saved_too(tmp_path):
     )
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize(("strategy", "extras"), [("tensor", {}), ("fsdp", {"modules_to_save": ["lm_head"]})])
 def test_lora_trains_as_in_peft_and_its_folder_loads_in_both(tmp_path, strategy, extras):
     base = save_tiny(tmp_path / "base", "llama", num_hidden_layers=2)

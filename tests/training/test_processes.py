@@ -1,7 +1,6 @@
 """Real processes."""
 
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -11,18 +10,14 @@ from tests.training import worker
 from tests.training.loop import assert_all_equal, training_on
 
 
-def launch(ranks, *arguments, **env):
-    return launch_on_cpu(ranks, Path(worker.__file__), *arguments, **env)
-
-
-@pytest.mark.parametrize(("ranks", "shared"), [(3, "1"), (2, "0"), (4, "0")])
-def test_every_strategy_through_shared_memory_and_through_gloo(tmp_path, ranks, shared):
-    job = launch(ranks, "every_strategy", tmp_path, MESHWRIGHT_SHARED_MEMORY=shared)
-    assert job.returncode == 0 and job.stdout.count("passed") == ranks, job.stderr
+@pytest.mark.grid(keep="^3")
+@pytest.mark.parametrize("job", ["3 shm", "3 gloo", "2 gloo", "4 gloo"], indirect=True)
+def test_every_strategy_through_shared_memory_and_through_gloo(job, tmp_path):
+    assert set(job(worker.every_strategy, tmp_path)) == {"passed"}
 
 
 def test_a_kill_in_the_middle_of_a_save_leaves_the_previous_checkpoint(tmp_path):
-    assert launch(2, "killed_while_saving", tmp_path).returncode == 128 + signal.SIGKILL
+    assert launch_on_cpu(2, worker.__file__, tmp_path).returncode == 128 + signal.SIGKILL
     assert len(list(tmp_path.glob("shards-*"))) == 2
 
     def load(model):

@@ -28,17 +28,22 @@ def check(name, mesh, plain=False, **options):
     assert_all_equal(results, train(zoo.build(name), batches))
 
 
+@pytest.mark.grid(keep="-3")
 @pytest.mark.parametrize(("strategy", "ranks"), EVERY_WAY)
 def test_each_strategy_on_each_number_of_ranks(strategy, ranks):
     check("small", ranks, plain=ranks == 3, strategy=strategy)
 
 
-@pytest.mark.parametrize(("name", "way"), list(zip(zoo.NAMES, EVERY_WAY[2:-1], strict=True)))
-def test_each_architecture(name, way):
-    """`make test-training` runs every architecture in every way."""
-    check(name, way[1], strategy=way[0])
+@pytest.mark.grid(keep="llama-tensor-2|mixtral-tensor-3|bert-pipeline-3|t5-auto-2|resnet-data-4|vit-fsdp-2")
+@pytest.mark.parametrize(("strategy", "ranks"), EVERY_WAY)
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_every_architecture_in_every_way(name, strategy, ranks):
+    if (name, strategy) == ("resnet", "pipeline"):
+        pytest.skip("a pipeline refuses batch norm in training mode")
+    check(name, ranks, strategy=strategy)
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize(
     ("name", "mesh", "strategy", "options"),
     [

@@ -52,6 +52,7 @@ def every_strategy(folder):
             mw.full_state_dict(model, rank=0, timeout=0.2)
     dist.barrier()
     mw.save(folder, model)
+    return "passed"
 
 
 def killed_while_saving(folder):
@@ -64,5 +65,4 @@ def killed_while_saving(folder):
 
 if __name__ == "__main__":
     mw.init()
-    globals()[sys.argv[1]](sys.argv[2])
-    print("passed")
+    killed_while_saving(sys.argv[1])

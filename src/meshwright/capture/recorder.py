@@ -86,7 +86,7 @@ class Call:
 
 
 class Recorder(TorchDispatchMode):
-    reach: ReadTracer
+    tracer: ReadTracer
     graph_breaks: GraphBreaks
 
     def __init__(
@@ -182,11 +182,11 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator is torch.ops.prim.device.default:
             return CPU
-        paused = self.reach.pause()
+        paused = self.tracer.pause()
         try:
             return self._record(operator, args, kwargs or {})
         finally:
-            self.reach.resume(paused)
+            self.tracer.resume(paused)
 
     def _record(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator is aten.detach.default or operator in _IDENTITIES:
@@ -203,7 +203,7 @@ class Recorder(TorchDispatchMode):
         if self.guess and (operator is aten.is_nonzero.default or operator in _ITEMS):
             dtype = torch.bool if operator is aten.is_nonzero.default else args[0].dtype
             return self.guess(self.line(), dtype)
-        if may_fail_on_values(operator) and self.reach.would_catch():
+        if may_fail_on_values(operator) and self.tracer.would_catch():
             self.graph_breaks.refuse(
                 f"would catch a failure of {operator_name(operator)}, and a graph cannot", may_go_on=True
             )

@@ -184,7 +184,7 @@ class Trace:
                 if not hasattr(tensor.data, name)
             )
             unknown |= dict.fromkeys(own, tensor)
-        self._reach = self._recorder.reach = ReadTracer(
+        self._tracer = self._recorder.tracer = ReadTracer(
             self.snapshot,
             self._reads,
             self.graph_breaks,
@@ -217,17 +217,17 @@ class Trace:
             buffered = dict(module.named_buffers(remove_duplicate=False))
             pin(recorder, named, buffered, setting.pins, strict=setting.whole_shapes is None)
             try:
-                with self._reach.following():
+                with self._tracer.following():
                     result = forward(*args, **kwargs)
             except (Stop, Exception) as error:
                 failure = error
-        self.graph_breaks.weigh(self._reach.caught, failure)
+        self.graph_breaks.weigh(self._tracer.caught, failure)
         return failure is None, result
 
     @contextlib.contextmanager
     def _like_eager(self) -> Iterator[None]:
         def has_gradients() -> bool:
-            self._reach.asks_grad_mode = True
+            self._tracer.asks_grad_mode = True
             return torch.is_grad_enabled()
 
         # Views of tensors from outside could not be tracked in inference mode, and nothing needs them to be.
@@ -244,7 +244,7 @@ class Trace:
         return truth if dtype == torch.bool else 1.0 if dtype.is_floating_point else 1
 
     def _classified_weights(self, weights: Collection[str]) -> tuple[str, ...]:
-        known = filter(self._recorder.knows, self._reach.classified)
+        known = filter(self._recorder.knows, self._tracer.classified)
         names = sorted({self._recorder.tensor(each).unmarked_name for each in known} & set(weights))
         if split := [name for name in names if name in (self._setting.whole_shapes or {})]:
             raise ShardingError(
@@ -293,7 +293,7 @@ class Trace:
                 remedy = "To capture it, register it as a parameter, or pass it in"
                 self.graph_breaks.add(part, CaptureError(f"{what} and is not the model's. {remedy}."))
         leaves = [each for each in tree_leaves(result) if isinstance(each, torch_compat.FakeTensor)]
-        for name in sorted(self._reach.stores.intersection(name for each in leaves for name in vars(each))):
+        for name in sorted(self._tracer.stores.intersection(name for each in leaves for name in vars(each))):
             self.graph_breaks.add(part, CaptureError(f"forward sets `{name}` on a tensor that it returns."))
         if any(was_made_to_learn(each) and not self._recorder.tensor(each).learns for each in leaves):
             self.graph_breaks.add(
@@ -302,7 +302,7 @@ class Trace:
 
     def _grad_mode(self) -> bool | None:
         setting = self._setting
-        if self._reach.asks_grad_mode and not setting.train:
+        if self._tracer.asks_grad_mode and not setting.train:
             return setting.shows_gradients
         would_learn = any(tensor.requires_grad for tensor, _ in self._recorder.frozen)
         return False if would_learn and not self._arguments.is_grad_enabled else None

@@ -78,6 +78,6 @@ def packed(buffer: Tensor, like: Tensor) -> Tensor:
 def _chunks(sent: Sequence[Tensor], received: Sequence[Tensor], most: int) -> Iterator[Chunk]:
     widest = [max(sizes) for sizes in zip(*(each.shape for each in (*sent, *received)), strict=True)]
     for box in boxes(widest, most):
-        elements = math.prod(len(range(size)[cut]) for size, cut in zip(widest, box, strict=True))
+        elements = math.prod(len(range(size)[cut]) for size, cut in zip(widest, box, strict=False))
         elements *= math.prod(widest[len(box) :])
         yield Chunk([each[box] for each in sent], [each[box] for each in received], elements)

@@ -22,12 +22,12 @@ def _check(group: Group, device: torch.device, dtype: torch.dtype) -> None:
         require(torch.equal(found.cpu(), expected), f"the {what} in {name_of(dtype)} is wrong")
 
     for shares in ([2] * size, [2] + [1] * (size - 1)):
-        pattern, deal = torch.arange(sum(shares) * _ROW).view(-1, _ROW) % 251, (0, 1, [1], shares)
+        pattern, partition = torch.arange(sum(shares) * _ROW).view(-1, _ROW) % 251, (0, 1, [1], shares)
         first, own = (((pattern + rank) % limit).to(dtype) for rank in (0, index))
         total = sum(((pattern + rank) % limit for rank in range(size)), torch.tensor(0)).to(dtype)
         same(group.all_reduce(own.to(device)), total, "all-reduce")
-        same(group.reduce_scatter(own.to(device), deal), part(total, deal, index), "reduce-scatter")
-        same(group.gather(part(first, deal, index).to(device), deal), first, "all-gather")
+        same(group.reduce_scatter(own.to(device), partition), part(total, partition, index), "reduce-scatter")
+        same(group.gather(part(first, partition, index).to(device), partition), first, "all-gather")
     same(group.broadcast(group.keep(own.to(device), 0), 0, own.shape), first, "broadcast")
 
 

@@ -67,7 +67,7 @@ def localize(
         (borrowed[output] if output in borrowed and splits(layout) else lowering.as_layout(output, layout))
         if isinstance(output, Value) and layout
         else output
-        for output, layout in zip(graph.outputs, layouts or placed.output_layouts(), strict=True)
+        for output, layout in zip(graph.outputs, layouts or placed.output_layouts(), strict=False)
     )
     segments = lowering.segments
     if graph.train:

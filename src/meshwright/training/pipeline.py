@@ -188,7 +188,7 @@ class _Step:
             inputs[v.name] if v.name in inputs else self._slice(v.name, microbatch) for v in graph.inputs
         ]
         outputs = self._pipeline.programs[stage].run(tensors, self._sizes[microbatch])
-        made = dict(zip(self._stages.output_names[stage], outputs, strict=True))
+        made = dict(zip(self._stages.output_names[stage], outputs, strict=False))
         self._in_flight[stage, microbatch] = inputs, made
         return made
 

@@ -1,4 +1,6 @@
-"""A stand-in accelerator, as torch's "cuda" or as torch_npu's "npu". `docs/internals/testing-accelerators.md` has more.
+"""A stand-in accelerator, as torch's "cuda" or as torch_npu's "npu".
+
+`docs/internals/testing-accelerators.md` has more.
 
 Start a process with `environment(guise)`. Its torch then has devices that compute on the host's memory, and
 that refuse what real ones refuse. In that process, `counting()` tells what a piece of code asked of them.

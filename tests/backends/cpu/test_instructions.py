@@ -174,6 +174,7 @@ def both_ways(target, given, dtype=None):
     return expected, lambda: interpreter(pytest.fail, list(tensors.values()), ())
 
 
+@pytest.mark.grid(keep="native")
 @pytest.mark.usefixtures("each_processor")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=name_of)
 def test_every_operator(dtype):

@@ -1,11 +1,8 @@
 """Whole models in the C interpreter, against the unsplit model."""
 
 import contextlib
-import os
-import sys
 import threading
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import meshwright as mw
 from meshwright.backends.cpu import library
 from meshwright.lowering import kv_append
-from tests.helpers import launch_on_cpu, on_ranks
+from tests.backends.cpu import worker
+from tests.helpers import on_ranks
 from tests.hf import tiny
 
 ATTENTION = "aten.scaled_dot_product_attention.default"
@@ -29,6 +27,7 @@ def mlp():
     return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 5))
 
 
+@pytest.mark.grid(keep="llama")
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mistral"])
 def test_every_step_of_decoding_is_interpreted(tmp_path, interpreted, model_type):
     expected = tiny.greedy(tiny.save_tiny(tmp_path, model_type, num_hidden_layers=2))
@@ -45,11 +44,11 @@ def test_the_tensors_of_a_grown_cache_can_be_saved(tmp_path):
     assert_close(torch.load(tmp_path / "keys.pt", weights_only=True), keys)
 
 
-def test_real_ranks_sum_in_the_interpreter(tmp_path):
+@pytest.mark.ends_job
+@pytest.mark.parametrize("job", ["3 shm"], indirect=True)
+def test_real_ranks_sum_in_the_interpreter(job, tmp_path):
     tiny.save_tiny(tmp_path, "llama", num_hidden_layers=2, num_key_value_heads=2)
-    path = os.pathsep.join(sys.path)
-    job = launch_on_cpu(3, Path(__file__).with_name("worker.py"), tmp_path, PYTHONPATH=path)
-    assert job.returncode == 0 and job.stdout.count("passed") == 3, job.stderr
+    assert job(worker.check_decoding, tmp_path) == ["passed"] * 3
 
 
 def test_only_a_few_rows_are_interpreted(interpreted):

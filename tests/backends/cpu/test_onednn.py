@@ -77,6 +77,7 @@ def test_torchs_switches_hold(shapes, monkeypatch):
     assert not shapes
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.usefixtures("typical_machine")
 @pytest.mark.parametrize(
     ("name", "strategy", "recompute"),

@@ -1,6 +1,5 @@
 """Runs on each rank of a real job, whose C interpreters all-reduce in shared memory."""
 
-import sys
 import time
 
 import pytest
@@ -25,8 +24,7 @@ class Late:
         pass
 
 
-def main(folder):
-    mw.init()
+def check_decoding(folder):
     model, prompt = mw.from_pretrained(folder, progress=False), tiny.prompts()[0]
     whole = AutoModelForCausalLM.from_pretrained(folder)
     assert_close(tiny.greedy(model), tiny.greedy(whole), atol=1e-4, rtol=1e-4)
@@ -50,8 +48,4 @@ def main(folder):
     assert_close(current_job().from_first_rank(own), own, atol=0, rtol=0)
     with split._meshwright.trusting(), pytest.raises(RankError, match="in another collective"):
         split(x) if mw.rank() == 0 else current_job().control.all_reduce(torch.ones(77))
-    print("passed")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
+    return "passed"

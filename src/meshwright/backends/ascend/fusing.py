@@ -97,7 +97,9 @@ def _rotate(cos: Tensor, sin: Tensor, dtypes: Sequence[torch.dtype], *inputs: Te
     both = _joined(inputs[0], inputs[1], heads) if is_pair else None
     if both is None:
         return _rotate_each(cos, sin, dtypes, *inputs)
-    return _rotate_each(cos, sin, dtypes, both)[0].split_with_sizes([x.shape[heads] for x in inputs], heads)
+    return _rotate_each(cos, sin, dtypes[:1], both)[0].split_with_sizes(
+        [x.shape[heads] for x in inputs], heads
+    )
 
 
 def _swiglu(gate: Tensor, up: Tensor, _: str) -> list[Tensor]:
