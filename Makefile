@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# Container images often set this, and then every process would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 # From capture to a trained model, on ranks that are threads.
 QUICK := tests/sharding tests/planning tests/capture/test_traps.py tests/runtime/test_parallelize.py \
@@ -27,25 +29,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup
-	$(BIN)/python benchmarks/decode.py
-	$(BIN)/python benchmarks/decode.py HuggingFaceTB/SmolLM2-135M-Instruct
-	$(BIN)/python benchmarks/decode.py openai-community/gpt2
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/training.py HuggingFaceTB/SmolLM2-135M-Instruct
-	$(BIN)/python benchmarks/training.py openai-community/gpt2
-	$(BIN)/python benchmarks/one_rank.py
-	$(BIN)/python benchmarks/shards.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/finetune.py
-	$(BIN)/meshwright launch -n 2 --device cpu benchmarks/all_reduce.py
-	$(BIN)/python benchmarks/first_token.py
-	$(BIN)/python benchmarks/launch.py
-	$(BIN)/python benchmarks/plan.py
-	$(BIN)/meshwright launch -n 2 --device cpu benchmarks/estimates.py
-	$(BIN)/python benchmarks/first_step.py
-	$(BIN)/python benchmarks/loading.py
-	$(BIN)/python benchmarks/explain.py
-	$(BIN)/python benchmarks/kills.py
+	$(BIN)/python benchmarks/run_all.py $(ONLY)
 
 setup: $(VENV)/.installed
 

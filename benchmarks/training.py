@@ -2,10 +2,12 @@
 
     python benchmarks/training.py [MODEL]
 
-The peers take turns with us one at a time: together they would hold over 20 GiB.
+Each peer takes turns with us in a job of its own: in one job they would hold over 20 GiB.
 """
 
-import gc
+import contextlib
+import os
+import sys
 
 import race
 import torch
@@ -15,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import meshwright as mw
 
-BATCH, TOKENS, ROUNDS = 4, 128, 9
+BATCH, TOKENS, ROUNDS = 4, 128, 5
 
 
 def stepper(model, splits_batch=False):
@@ -57,28 +59,34 @@ def ours(name):
     return mw.from_pretrained(name, dtype="float32", train=True, batch=BATCH, seq=TOKENS, progress=False)
 
 
-def peers(name):
-    """What builds each peer's step."""
-    yield (
-        "DDP",
-        lambda: stepper(DistributedDataParallel(race.plain(name), gradient_as_bucket_view=True), True),
-    )
-    yield "FSDP2", lambda: stepper(fsdp2(race.plain(name)), True)
-    yield race.ONE_PROCESS, lambda: stepper(race.plain(name)) if mw.rank() == 0 else None
-    if race.is_race(name):
-        yield race.THEIR_TP, lambda: stepper(race.their_tensor_parallel(name))
-        yield race.THEIR_COMPILED, lambda: stepper(race.compiled(race.their_tensor_parallel(name)))
+def ddp(model):
+    return DistributedDataParallel(model, gradient_as_bucket_view=True)
 
 
-def worker(name):
-    least = 6 * BATCH * TOKENS * race.multiplied_weights(name) / race.limits()[1]
-    for label, build in peers(name):
-        losses, seconds = race.take_turns({race.OURS: stepper(ours(name)), label: build()}, ROUNDS)
-        for each in losses.values():
-            torch.testing.assert_close(each, losses[race.OURS], rtol=1e-3, atol=0)
-        race.report(f"Training step, {BATCH} x {TOKENS}", seconds, least)
-        gc.collect()
+PEERS = {
+    "DDP": lambda name: stepper(ddp(race.plain(name)), splits_batch=True),
+    "FSDP2": lambda name: stepper(fsdp2(race.plain(name)), splits_batch=True),
+    race.ONE_PROCESS: lambda name: stepper(race.plain(name)) if mw.rank() == 0 else None,
+    race.THEIR_TP: lambda name: stepper(race.their_tensor_parallel(name)),
+    race.THEIR_COMPILED: lambda name: stepper(race.compiled(race.their_tensor_parallel(name))),
+}
+
+
+def worker(name, peer):
+    least = None
+    if peer == race.ONE_PROCESS:
+        least = 6 * BATCH * TOKENS * race.multiplied_weights(name) / race.limits()[1]
+    losses, seconds = race.take_turns({race.OURS: stepper(ours(name)), peer: PEERS[peer](name)}, ROUNDS)
+    for each in losses.values():
+        torch.testing.assert_close(each, losses[race.OURS], rtol=1e-3, atol=0)
+    race.report(f"Training step, {BATCH} x {TOKENS}", seconds, least)
 
 
 if __name__ == "__main__":
-    race.main(__file__, worker)
+    if "RANK" in os.environ:
+        race.main(__file__, worker)
+    else:
+        with contextlib.nullcontext(sys.argv[1]) if sys.argv[1:] else race.race_model() as model:
+            for label in PEERS:
+                if race.is_race(model) or not label.startswith(race.THEIR_TP):
+                    race.launch(__file__, 2, model, label)

@@ -96,6 +96,7 @@ def test_the_commands_and_the_benchmark(tmp_path):
     assert 0 < figures["counts"]["1B ours"]["launches"] < figures["counts"]["1B eager"]["launches"]
 
 
+@pytest.mark.exhaustive
 def test_a_case_that_goes_wrong_loses_no_other(tmp_path):
     (tmp_path / "troubled.py").write_text(TROUBLED_CASES)
     job, report = make(tmp_path, standin.environment("npu"), "--cases", tmp_path, "--only", "each:*")

@@ -11,6 +11,7 @@ import pytest
 pytest.importorskip("triton")
 
 
+@pytest.mark.exhaustive
 def test_each_kernel_compiles_and_other_lengths_need_no_other_code(tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     job = subprocess.run(

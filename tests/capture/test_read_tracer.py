@@ -374,7 +374,7 @@ def with_marks():
     return model
 
 
-@pytest.mark.grid(every=3)
+@pytest.mark.grid(every=7)
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize(
     "question",
@@ -429,6 +429,7 @@ def test_a_later_call_that_asks_for_the_class_of_a_split_weight_is_refused():
         on_splits(lambda: Net(body), lambda split, _: split(X, asks=True))
 
 
+@pytest.mark.grid(keep="False")
 @pytest.mark.parametrize("hooked", [False, True])
 def test_an_encoder_pads_with_zeros_where_it_does_on_one_device(hooked):
     x, lengths = torch.randn(3, 5, 8), torch.tensor([[5], [3], [2]])

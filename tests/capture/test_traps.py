@@ -68,6 +68,7 @@ def write_narrower(self, hidden):
     return hidden.bfloat16().add_(hidden).float().unsqueeze_(0)[0].round()
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize(
     "between",
     [

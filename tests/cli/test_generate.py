@@ -69,6 +69,7 @@ def test_tokens_equal_one_process_on_any_number_of_ranks(name, most_ranks, ranks
         assert reports[1][0]["peak_rss_bytes"] - rank["peak_rss_bytes"] >= (1 - limit) * whole
 
 
+@pytest.mark.exhaustive
 def test_bfloat16_streams_text_and_a_second_job_starts_from_the_cache(cache_folder):
     cold, warm = (generate(SMOL, "-n", 2, "--stop", "blue") for _ in range(2))
     assert cold.stdout == warm.stdout and cold.stdout.endswith("blue\n"), cold.stderr

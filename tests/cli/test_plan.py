@@ -39,6 +39,7 @@ def test_a_config_alone_gives_the_report_the_page_and_the_plan_file(command, tmp
     assert len(mw.Plan.load(tmp_path / "plan.json").peak_bytes) == 3
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize(
     ("architecture", "flags"),
     [

@@ -458,6 +458,7 @@ class Endless(io.RawIOBase):
         return count
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize(
     ("piece", "count"),
     [

@@ -119,6 +119,7 @@ def test_the_ranks_device(env, visible, position):
     assert device_position(env, visible) == position
 
 
+@pytest.mark.exhaustive
 def test_sruns_tasks_reduce_together_and_their_children_do_not_join(tmp_path):
     script = """
         import json, multiprocessing, os, subprocess, sys

@@ -18,13 +18,14 @@ WITH_TESTS = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHON
 ON_CPU = {"MESHWRIGHT_DEVICE": "cpu"} | WITH_TESTS
 
 
-@pytest.mark.grid(keep="^3")
+@pytest.mark.grid(keep="3 shm|2 gloo")
 @pytest.mark.parametrize(
     ("job", "groups"),
     [
         ("2 shm", ["SharedGroup"] * 2),
         ("3 shm", ["SharedGroup"] * 3),
         ("4 shm", ["SharedGroup"] * 4),
+        ("2 gloo", ["BackendGroup"] * 2),
         ("3 gloo", ["BackendGroup"] * 3),
         ("4 gloo", ["BackendGroup"] * 4),
     ],
@@ -39,6 +40,7 @@ def test_a_plain_process_is_a_job_of_one():
     assert job.returncode == 0 and job.stdout == "passed with Alone\n", job.stderr
 
 
+@pytest.mark.exhaustive
 def test_a_job_started_by_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

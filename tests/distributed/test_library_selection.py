@@ -77,6 +77,7 @@ def test_the_variable_overrides_the_choice(monkeypatch):
     assert chosen(npu(0), npu(1)).through_host and not chosen(npu(0), npu(1)).warning
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize(("ending", "code"), [("raise ValueError('failed')", 1), ("raise SystemExit(3)", 3)])
 def test_a_library_that_hangs_at_exit_does_not_hold_the_rank(ending, code):
     script = f"""if True:

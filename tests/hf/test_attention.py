@@ -44,6 +44,7 @@ def is_causal(graph):
     return flags == {(True,) * 3}
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize(
     "options", [{"strategy": "tensor"}, {"strategy": "pipeline", "microbatches": 2}], ids=str
 )

@@ -28,7 +28,7 @@ def llama(tmp_path_factory):
     return folder, save_tiny(folder, "llama", num_hidden_layers=2)
 
 
-@pytest.mark.grid(every=4)
+@pytest.mark.grid(keep="llama-4-changes1|mixtral|lfm2")
 @pytest.mark.parametrize(
     ("model_type", "ranks", "changes"),
     [
@@ -97,6 +97,7 @@ def test_the_kv_cache_is_split_and_can_be_continued(llama):
     assert [heads for _, _, heads in results] == [1, 1, 1, 0]
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize(
     "options",
     [

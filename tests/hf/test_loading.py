@@ -39,6 +39,7 @@ def edit_weights(folder, edit):
     save_file(tensors, path, {"format": "pt"})
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize("model_type", ["gpt2", "phi3", "mixtral"])
 def test_the_ranks_together_read_an_indexed_checkpoint_about_once(tmp_path, monkeypatch, model_type):
     reference = save_tiny(tmp_path, model_type, max_shard_size="100KB", num_hidden_layers=2)
@@ -73,6 +74,7 @@ def test_unusual_checkpoints_load_as_in_transformers(folder, edit):
     assert_close(on_ranks(2, folder, lambda model: model(IDS).logits), [expected] * 2)
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_configs_and_the_index_load_as_editors_on_windows_save_them(tmp_path, encoding):
     expected = save_tiny(tmp_path, "llama", max_shard_size="100KB", num_hidden_layers=1)(IDS).logits
@@ -81,6 +83,7 @@ def test_configs_and_the_index_load_as_editors_on_windows_save_them(tmp_path, en
     assert_close(on_ranks(2, tmp_path, lambda model: model(IDS).logits), [expected] * 2)
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize("file", ["a.safetensors", "z.safetensors"])
 def test_the_index_decides_which_copy_of_a_weight_counts(folder, file):
     expected, key = AutoModelForCausalLM.from_pretrained(folder)(IDS).logits.detach(), "model.norm.weight"

@@ -108,6 +108,7 @@ def test_a_bus_error_points_to_shared_memory(launcher, machine):
     assert re.search(r"shared memory ran out\. /dev/shm holds 64\.0 MiB.*--shm-size", done.stderr)
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize("code", [1, 0])
 def test_a_rank_that_leaves_before_the_rendezvous_is_named(launcher, code):
     script = f"""

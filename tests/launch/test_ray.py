@@ -201,6 +201,7 @@ def test_the_node_is_named_when_its_actor_outlives_the_reaper(cluster, launcher)
     eventually(lambda: not alive(worker), "the worker to end")
 
 
+@pytest.mark.exhaustive
 def test_calls_that_ray_reports_as_unavailable_are_repeated_and_no_output_is_lost(cluster, launcher, machine):
     """Ray's own switch for tests drops some of the launcher's requests, and some of the answers."""
     faults = {
@@ -242,7 +243,7 @@ def test_a_cluster_of_ours_tries_no_other_host(cluster):
     assert cluster.strays_at_start == 0
 
 
-@pytest.mark.grid(keep="-9")
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("signum", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_private_cluster_ends_with_its_launcher(launcher, signum, code):
     launcher.prefix = enclosed()
@@ -278,7 +279,7 @@ def test_a_private_cluster_stays_on_loopback_and_leaves_nothing(launcher, machin
         pytest.skip("the rest has passed, but counting stray packets needs a network namespace")
 
 
-@pytest.mark.grid(keep="cuda")
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "variable", "inherited", "masks", "local_ranks"),
     [

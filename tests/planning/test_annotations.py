@@ -122,6 +122,7 @@ def test_operators_and_their_weights_live_on_their_sub_meshes(first, second, hol
     assert mw.verify(model, (A,), mesh=MESH, search=search).ok
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize(
     ("mesh", "first", "second", "holders"),
     [

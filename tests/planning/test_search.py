@@ -68,6 +68,7 @@ def test_a_memory_limit_forces_a_split_or_says_what_is_needed():
         mw.plan(mlp(64), **arguments, memory="40KiB")
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gpt_neox", "phi3"])
 def test_fused_or_not_a_layer_needs_at_most_two_sums_and_no_gather(model_type):
     model = AutoModelForCausalLM.from_config(

@@ -125,6 +125,7 @@ BODIES = {
 }
 
 
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize("body", BODIES)
 def test_python_between_the_pieces_has_the_whole_weights(body):
     def make():

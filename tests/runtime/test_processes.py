@@ -5,7 +5,7 @@ import pytest
 from tests.runtime import worker
 
 
-@pytest.mark.grid(keep="shm")
+@pytest.mark.grid(keep="gloo")
 @pytest.mark.parametrize(
     ("job", "check"),
     [
@@ -15,6 +15,8 @@ from tests.runtime import worker
         ("2 shm", worker.compiled),
         ("2 gloo", worker.slow),
         ("2 gloo", worker.other_call),
+        ("2 gloo", worker.failure_while_loading),
+        ("2 gloo", worker.compiled),
     ],
     indirect=["job"],
 )
@@ -23,7 +25,7 @@ def test_two_ranks(job, check):
 
 
 @pytest.mark.ends_job
-@pytest.mark.grid(keep="shm-barrier")
+@pytest.mark.grid(keep="gloo-barrier")
 @pytest.mark.parametrize(
     ("job", "check"),
     [

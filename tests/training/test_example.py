@@ -1,11 +1,13 @@
 import re
 
+import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.helpers import ROOT, launch_on_cpu
 from tests.hf.tiny import save_tiny
 
 
+@pytest.mark.exhaustive
 def test_the_fine_tuning_example_resumes_on_other_ranks_and_saves_a_model(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     save_tiny(

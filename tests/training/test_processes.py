@@ -10,8 +10,8 @@ from tests.training import worker
 from tests.training.loop import assert_all_equal, training_on
 
 
-@pytest.mark.grid(keep="^3")
-@pytest.mark.parametrize("job", ["3 shm", "3 gloo", "2 gloo", "4 gloo"], indirect=True)
+@pytest.mark.grid(keep="3 shm|2 gloo")
+@pytest.mark.parametrize("job", ["3 shm", "2 gloo", "4 gloo"], indirect=True)
 def test_every_strategy_through_shared_memory_and_through_gloo(job, tmp_path):
     assert set(job(worker.every_strategy, tmp_path)) == {"passed"}
 

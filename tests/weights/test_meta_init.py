@@ -31,6 +31,7 @@ def test_weights_from_a_file(tmp_path, name):
     assert_all_equal(results, train(zoo.build("small"), BATCHES))
 
 
+@pytest.mark.grid(every=2)
 @pytest.mark.parametrize("model_type", ["gpt2", "llama"])
 def test_init_gives_what_apply_gives_under_any_mesh(model_type):
     """GPT-2's blocks rescale their children's weights, and Llama has a buffer to compute."""

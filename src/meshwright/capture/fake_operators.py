@@ -25,6 +25,8 @@ class Fakes:
     def __init__(self, symbols: Symbols) -> None:
         _keep_cuda_stand_in_alive()
         self.mode = FakeTensorMode(shape_env=symbols.env, allow_non_fake_inputs=True)
+        # `_known` does that job, and keys with symbolic sizes make torch's own cache cost more than it saves.
+        self.mode.cache_enabled = False
         self._symbols = symbols
         self._known: dict[Hashable, tuple[Any, list[int | None]]] = {}
 

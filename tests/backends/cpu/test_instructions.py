@@ -195,6 +195,7 @@ def test_every_operator(dtype):
                 )
 
 
+@pytest.mark.grid(keep="native")
 @pytest.mark.usefixtures("each_processor")
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_threads_change_no_bit(is_transposed):
