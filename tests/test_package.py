@@ -1,5 +1,6 @@
 """What a user gets from installing: the wheel, the version, quick help and completion."""
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -55,3 +56,23 @@ def test_completion(typed, offered):
     words = {"COMP_WORDS": f"meshwright {typed}", "COMP_CWORD": str(len(typed.split()))}
     done = meshwright(env=os.environ | words | {"_MESHWRIGHT_COMPLETE": "complete_bash"})
     assert (done.returncode, done.stdout.split()) == (0, offered), done.stderr
+
+
+RELEASED = {
+    "meshwright": """DistOp Mesh MeshwrightError Plan clip_grad_norm_ data_shard device forward_backward
+        from_pretrained full_state_dict init load parallelize plan plan_of program_of rank register_rule save
+        shard_op shard_tensor simulate verify world_size""",
+    "meshwright.devices": """Device Hidden Listing Mask Probe Vendor collective_dtypes cpu_budget
+        host_memory_available set_visible_ids supports_bfloat16 survey vendor visible_devices visible_ids""",
+    "meshwright.launch": "Job describe refuse run",
+    "meshwright.errors": """MeshwrightError DeviceError LaunchError ShardingError CaptureError PlanError
+        LoadError RankError""",
+    "meshwright.devices.ascend.layouts": "stored_shape",
+    "meshwright.kernels.ascend.packing": "pack unpack",
+}
+
+
+@pytest.mark.parametrize("path", RELEASED)
+def test_released_names_stay_where_they_were(path):
+    module = importlib.import_module(path)
+    assert [name for name in RELEASED[path].split() if not callable(getattr(module, name, None))] == []

@@ -35,7 +35,7 @@ def generate(folder, guise, model_type, cards=2):
     return job.stderr
 
 
-@pytest.mark.grid(keep="npu")
+@pytest.mark.exhaustive
 @GUISES
 def test_generate_gives_one_process_tokens_without_falling_back(guise, tmp_path):
     said = generate(tmp_path, guise, "llama")

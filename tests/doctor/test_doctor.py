@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from meshwright.devices import Device, vendor
-from meshwright.doctor import smoke_test, versions
+from meshwright.doctor import device_checks, versions
 from meshwright.doctor.checks import examine
 from meshwright.doctor.machine import shared_memory_check
 from meshwright.support.child_processes import ChildProcesses, Ended
@@ -61,7 +61,7 @@ def test_wrong_bytes_and_a_crash_are_each_put_down_to_a_device_and_a_step(ascend
 
 def test_a_hang_ends_at_the_time_limit(ascend):
     ascend.set(ACL_FAULT="aclrtMemcpy=hang")
-    [check] = smoke_test.exercise([Device("ascend", 0, "4", "Ascend910B3")], "AscendCL", 1)
+    [check] = device_checks.exercise([Device("ascend", 0, "4", "Ascend910B3")], "AscendCL", 1)
     assert check.status == "failed" and check.detail.startswith("No answer in 1 s, while")
 
 
@@ -136,6 +136,6 @@ def test_a_failed_collective_on_first_generation_chips(monkeypatch, ended, words
     commands = []
     monkeypatch.setattr(ChildProcesses, "run", lambda _, command, seconds: commands.append(command) or ended)
     devices = [Device("ascend", n, str(n), "Ascend910B") for n in (2, 4, 5, 7)]
-    check = smoke_test.collective("ascend", devices, 5)
+    check = device_checks.collective("ascend", devices, 5)
     assert check.status == "failed" and words in check.remedy
     assert "--devices 4,5 " in " ".join(commands[0].words)

@@ -159,6 +159,7 @@ def test_passthrough_and_refusal(cluster, launcher):
     assert (done.returncode, done.stdout, done.stderr) == (2, "", "meshwright: prompt too long\n")
 
 
+@pytest.mark.exhaustive
 def test_a_lost_node_is_named_and_the_job_restarts_from_the_shipped_script(cluster, launcher):
     launcher.script("GREETING = 'shipped'", "project/parts/words.py")
     script = """

@@ -152,7 +152,7 @@ def space_of(name, seed, mesh, symbolic):
     )
 
 
-@pytest.mark.grid(keep=r"Mesh\(x=4\)")
+@pytest.mark.grid(keep=r"Mesh\(x=2\)")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
     ("seed", "mesh", "symbolic"),

@@ -84,11 +84,11 @@ def _marked(
             f"{recorder.line()}: {what} names {min(map(str, unknown))!r}, which is not among {list(items)}."
         )
 
-    def marked(item: Any, spec: Spec) -> Any:
+    def annotated(item: Any, spec: Spec) -> Any:
         if isinstance(item, torch.Tensor):
             return _mark(recorder, item, mesh, spec, in_place)
         if type(item) in (list, tuple):
-            return type(item)(marked(each, spec) for each in item)
+            return type(item)(annotated(each, spec) for each in item)
         if in_place or not isinstance(item, int | float | torch.SymInt | None):  # a number broadcasts
             kind = type(item).__name__
             raise ShardingError(
@@ -96,11 +96,11 @@ def _marked(
             )
         return item
 
-    return items | {key: marked(items[key], spec) for key, spec in specs.items() if spec is not None}
+    return items | {key: annotated(items[key], spec) for key, spec in specs.items() if spec is not None}
 
 
 def _mark(recorder: Recorder, tensor: torch.Tensor, mesh: Mesh, spec: Spec, in_place: bool) -> torch.Tensor:
     where = recorder.line()
     place_of(mesh, recorder.mesh, where)
-    mark = Annotation.of(spec, tensor.shape, mesh, where).within(mesh, recorder.mesh, where)
-    return recorder.mark(tensor, mark, in_place)
+    annotation = Annotation.of(spec, tensor.shape, mesh, where).within(mesh, recorder.mesh, where)
+    return recorder.annotate(tensor, annotation, in_place)

@@ -15,7 +15,7 @@ _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None}
 
 
 def canonical(op: Op) -> Op:
-    if op.writes or op.is_random or op.mark or not op.results:
+    if op.writes or op.is_random or op.annotation or not op.results:
         return op
     names = {op.kind.removeprefix("aten."), op.target.removeprefix("aten.")}
     result = op.results[0]

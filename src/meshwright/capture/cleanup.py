@@ -26,7 +26,7 @@ def without_repeats(ops: Iterable[Op], written: Collection[str], distinct: Colle
             op.has_side_effects
             or op.draws
             or op.binds
-            or op.mark
+            or op.annotation
             or any(v.name in written for v in op.inputs)
         )
         if is_pure and op.kind == "aten.reshape":

@@ -80,7 +80,7 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
     modules: dict[str, str]
     """The class of each submodule, by which a plan knows its model."""
     axes: Axes = ()
-    """Those that the marks refer to, if the annotations' sub-meshes are not slices of the given mesh."""
+    """Those that the annotations refer to, if their sub-meshes are not slices of the given mesh."""
     batch_norm: str = ""
     """Where the model first normalises by the statistics of a batch."""
     checkpoints: bool = False

@@ -109,7 +109,9 @@ def assemble(
         sizes=sizes.sizes,
         written=written,
         pins={
-            call.args["self"].name: call.mark for call in calls if call.mark and call.args["self"] in weights
+            call.args["self"].name: call.annotation
+            for call in calls
+            if call.annotation and call.args["self"] in weights
         },
         train=recorder.train,
         trainable=recording.trainable,
@@ -160,7 +162,7 @@ class _Converter:
             call.line,
             has_side_effects,
             tuple(call.binds),
-            call.mark,
+            call.annotation,
             call.chunk,
             call.owners,
             draws=call.is_random and not has_side_effects,

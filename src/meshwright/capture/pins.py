@@ -36,7 +36,7 @@ def pin(
     strict: bool,
 ) -> None:
     """Of several globs that match a tensor, the last counts. With `strict`, each must match something."""
-    marks, tensors = {}, {**buffers, **tensors}
+    by_tensor, tensors = {}, {**buffers, **tensors}
     for glob, spec in pins.items():
         names = [name for name in tensors if fnmatchcase(name, glob)]
         # A glob for all of a layer's tensors is not meant for its counters.
@@ -50,7 +50,9 @@ def pin(
             )
         for name in names:
             given = recorder.mesh._given
-            mark = Annotation.of(spec, tensors[name].shape, given, name).within(given, recorder.mesh, name)
-            marks[id(tensors[name])] = (tensors[name], mark)
-    for tensor, mark in marks.values():
-        recorder.mark(tensor, mark, in_place=True)
+            annotation = Annotation.of(spec, tensors[name].shape, given, name).within(
+                given, recorder.mesh, name
+            )
+            by_tensor[id(tensors[name])] = (tensors[name], annotation)
+    for tensor, annotation in by_tensor.values():
+        recorder.annotate(tensor, annotation, in_place=True)

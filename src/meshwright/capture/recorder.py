@@ -79,7 +79,7 @@ class Call:
     writes: list[Tensor] = field(default_factory=list)
     is_random: bool = False
     draws_by_shard: bool = False
-    mark: Annotation | None = None
+    annotation: Annotation | None = None
     chunk: int = 0
     owners: tuple[int, ...] = ()
     binds: list[tuple[Any, int, int]] = field(default_factory=list)
@@ -131,9 +131,9 @@ class Recorder(TorchDispatchMode):
     def tensor(self, tensor: torch.Tensor) -> Tensor:
         return self._tensors[id(self._as_fake(tensor))][1]
 
-    def mark(self, tensor: torch.Tensor, mark: Annotation, in_place: bool) -> torch.Tensor:
+    def annotate(self, tensor: torch.Tensor, annotation: Annotation, in_place: bool) -> torch.Tensor:
         """An alias that carries an annotation. With `in_place`, `tensor` stands for it from now on."""
-        return self._alias(aten.alias.default, tensor, in_place, mark)
+        return self._alias(aten.alias.default, tensor, in_place, annotation)
 
     def opaque(self, operator: Any, args: dict[str, Any], results: list[torch.Tensor]) -> list[torch.Tensor]:
         """Records a call whose results are known to be like these."""
@@ -167,15 +167,22 @@ class Recorder(TorchDispatchMode):
         self.batch_norm = self.batch_norm or " at ".join(filter(None, self._location()))
 
     def _alias(
-        self, operator: Any, tensor: torch.Tensor, in_place: bool, mark: Annotation | None = None
+        self, operator: Any, tensor: torch.Tensor, in_place: bool, annotation: Annotation | None = None
     ) -> torch.Tensor:
         source = self.tensor(tensor)
         fake = self._as_fake(tensor) if in_place else self.fakes.like(tensor)
-        name = f"{source.name}@{len(self.calls)}" if mark else self._new_name(operator)
+        name = f"{source.name}@{len(self.calls)}" if annotation else self._new_name(operator)
         alias = self._remember(fake, name, source.root, source.sources)
         alias.learns = source.learns and operator is not aten.detach.default
         self.calls.append(
-            Call(operator, {"self": source}, [alias], *self._location(), mark=mark, chunk=self.chunk)
+            Call(
+                operator,
+                {"self": source},
+                [alias],
+                *self._location(),
+                annotation=annotation,
+                chunk=self.chunk,
+            )
         )
         return fake
 

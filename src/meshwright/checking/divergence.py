@@ -33,7 +33,7 @@ def first_divergence(
     values |= {literal.value.name: literal.tensor() for literal in graph.literals}
     sizes = graph.sizes_in([tuple(each.shape) for each in inputs], ()) or dict(graph.sizes)
     for op, choice in plan._placed.steps():
-        dist_op = None if op.mark else next(described)
+        dist_op = None if op.annotation else next(described)
         is_split = not all(map(is_whole, choice))
         if dist_op and is_split and _error(plan, op, choice, values, sizes) > limit:
             return dist_op

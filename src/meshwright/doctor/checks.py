@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from meshwright.devices import Listing, survey, vendor
 from meshwright.doctor import machine, versions
+from meshwright.doctor.device_checks import collective, exercise
 from meshwright.doctor.result import Check
-from meshwright.doctor.smoke_test import collective, exercise
 
 
 def examine(kind: str | None, seconds: float) -> Iterator[Check]:

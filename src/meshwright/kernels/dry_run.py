@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from meshwright.backends.inductor.dataflow import without_marks
+from meshwright.backends.inductor.dataflow import without_annotations
 from meshwright.backends.inductor.program import substituting
 from meshwright.kernels.prebuild import USUAL_SIZE
 from meshwright.kernels.programs import RankProgram
@@ -23,7 +23,7 @@ def recording_programs(rank: int, calls: list[RankProgram]) -> contextlib.Abstra
 
     def substitute(graph: RankGraph) -> Callable[[Sequence[torch.Tensor], Sizes], list[Any]]:
         def run(inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[Any]:
-            calls.append(RankProgram(rank, without_marks(graph), dict(sizes)))
+            calls.append(RankProgram(rank, without_annotations(graph), dict(sizes)))
             known = defaultdict(lambda: USUAL_SIZE, sizes)
             return [
                 torch.zeros([evaluate(size, known) for size in output.shape], dtype=from_name(output.dtype))

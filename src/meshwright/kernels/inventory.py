@@ -55,7 +55,7 @@ def take_inventory(programs: Iterable[RankProgram], target: Target, weights_are_
     for program in programs:
         nz = kept_as_nz(unnested(program.graph.ops), program.convertible) if weights_are_nz else frozenset()
         for op in unnested(program.graph.ops):
-            if op.mark or op.target.startswith(_COMMUNICATION):
+            if op.annotation or op.target.startswith(_COMMUNICATION):
                 continue
             try:
                 fixed = _at_sizes(op, program.sizes, nz)

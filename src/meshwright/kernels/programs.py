@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from meshwright.backends.inductor.dataflow import without_marks
+from meshwright.backends.inductor.dataflow import without_annotations
 from meshwright.lowering.localize import localize
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.lowering.stages import lower_stages
@@ -56,7 +56,7 @@ def programs_of(plan: Plan, positions: Iterable[int], every_kind: bool = False) 
             kinds = [placed, step] if step and every_kind else [placed]
             parts = [(localize(each, mesh, rank, None, is_seeded), graph.sizes, learners) for each in kinds]
         for own, sizes, names in parts:
-            yield RankProgram(rank, without_marks(own), sizes, convertible, names)
+            yield RankProgram(rank, without_annotations(own), sizes, convertible, names)
 
 
 def _in_microbatches(

@@ -114,7 +114,7 @@ class _Writer:
         if isinstance(inner := op.get("body"), RankGraph):
             head = f"def body({', '.join(map(self.spell, inner.inputs))}):"
             definition = [head, *(f"    {line}" for line in self.body(inner))]
-        call = self.spell(op.inputs[0]) if op.mark else self._call(op)
+        call = self.spell(op.inputs[0]) if op.annotation else self._call(op)
         targets = ["_" if output is None else self.spell(output) for output in op.outputs]
         unpacks = op.target in _SEVERAL_RESULTS
         unpacks |= op.is_torchs and _returns_several(resolve(op.target))

@@ -22,7 +22,7 @@ def kept_as_nz(ops: Iterable[Op], parameters: Collection[str]) -> frozenset[str]
     origins = {name: name for name in parameters}
     factors, others = set[str](), set[str]()
     for op in ops:
-        if op.mark:
+        if op.annotation:
             if op.inputs[0].name in origins:
                 origins[op.results[0].name] = origins[op.inputs[0].name]
             continue

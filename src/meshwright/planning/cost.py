@@ -101,7 +101,7 @@ class Costs:
     def compute_seconds(self, rule: Rule, choice: Choice, learning: Collection[str] = ()) -> float:
         """On the busiest rank, at the slowest rank's rates, with the backward pass for `learning` values."""
         op, tensors = rule.op, rule.op.tensors
-        if op.mark or not tensors:
+        if op.annotation or not tensors:
             return 0.0
         sizes = [self.largest_bytes(value, layout) for value, layout in zip(tensors, choice, strict=True)]
         slots = range(len(tensors)) if rule.bytes_from is None else rule.bytes_from

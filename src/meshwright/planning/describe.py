@@ -42,7 +42,7 @@ def dist_ops(placed: PlacedGraph, costs: Costs) -> list[DistOp]:
     graph, mesh = placed.graph, costs.mesh
     names: dict[str, str] = {}
     for op in graph.ops:
-        if op.mark:
+        if op.annotation:
             names[op.results[0].name] = names.get(op.inputs[0].name, op.inputs[0].name)
     annotated, parameters = set(names.values()), {value.name for value in graph.parameters}
 
@@ -58,7 +58,7 @@ def dist_ops(placed: PlacedGraph, costs: Costs) -> list[DistOp]:
 
     ops = []
     for op, choice in placed.steps():
-        if not op.mark:
+        if not op.annotation:
             tensors, count = tuple(map(tensor, op.tensors, choice)), len(op.inputs)
             how: dict[str, Any] = {
                 "chunk_id": op.chunk,
@@ -169,7 +169,7 @@ def _in_words(placement: Placement) -> str:
 
 
 def _short(op: Op) -> str:
-    return "an annotation" if op.mark else op.kind.removeprefix("aten.")
+    return "an annotation" if op.annotation else op.kind.removeprefix("aten.")
 
 
 def _weight(value: Value, layout: Layout, costs: Costs) -> Weight:

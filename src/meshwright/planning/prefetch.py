@@ -17,7 +17,7 @@ _MOST_WEIGHTS = 4
 
 def is_cast(op: Op) -> bool:
     """Whether its result is its input in some dtype. An annotation's is."""
-    return len(op.inputs) == 1 and (op.mark is not None or op.kind in ("aten.to", "aten._to_copy"))
+    return len(op.inputs) == 1 and (op.annotation is not None or op.kind in ("aten.to", "aten._to_copy"))
 
 
 def gathered_ahead(

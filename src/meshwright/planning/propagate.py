@@ -16,7 +16,7 @@ from meshwright.capture.graph import Graph
 from meshwright.planning import mutations
 from meshwright.planning.cost import Costs
 from meshwright.planning.placed_graph import Choice, PlacedGraph, with_placement
-from meshwright.planning.search_space import combinations, marked, suits
+from meshwright.planning.search_space import annotated, combinations, suits
 from meshwright.planning.stages import refuse_batch_norm, staged, stages_of, unstaged
 from meshwright.sharding.cut import Cut
 from meshwright.sharding.layout import PARTIAL, REPLICATED, Layout, Split, replicated
@@ -128,7 +128,7 @@ def _choose(
         found = [*imitations[axis : axis + 1], rule.whole(), *(rule.following(*each) for each in held)]
         if rule.additive and any(placement == PARTIAL for _, placement in held):
             found += [seed for seed in rule.seeds() if set(seed) == {PARTIAL}]
-        found += rule.seeds() if rule.op.mark or rule.op.owners else ()
+        found += rule.seeds() if rule.op.annotation or rule.op.owners else ()
         options.append(
             [
                 strategy
@@ -154,7 +154,9 @@ def _choose(
             costs.compute_seconds(rule, choice),
         )
 
-    candidates = marked(list(combinations(options)), rule.op.mark, rule.op.owners, inputs, costs.mesh)
+    candidates = annotated(
+        list(combinations(options)), rule.op.annotation, rule.op.owners, inputs, costs.mesh
+    )
     return candidates[0] if len(candidates) == 1 else min(candidates, key=rank)
 
 

@@ -54,7 +54,7 @@ def search(
         stages = [] if axis is None else balanced(graph, timing, axis, options.chunks, by_memory)
         placed, needed = _Search(graph, space, timing, sizing, options, stages, started).run()
         if needed is None or limits is None or all(needed.peak <= limits):
-            _warn_of_idle_marks(placed, timing.mesh)
+            _warn_of_idle_annotations(placed, timing.mesh)
             return placed
         attempts.append(needed)
     assert limits is not None
@@ -149,12 +149,12 @@ class _Search:
         return placed if axis is None else staged(placed, self._stages, mesh.shape[axis], moves_weights=True)
 
 
-def _warn_of_idle_marks(placed: PlacedGraph, mesh: Mesh) -> None:
+def _warn_of_idle_annotations(placed: PlacedGraph, mesh: Mesh) -> None:
     for op, choice in placed.steps():
-        if not (op.mark and op.aliased):
+        if not (op.annotation and op.aliased):
             continue
         layouts = (choice[0], placed.layouts[op.inputs[0].name])  # they differ for a borrowed buffer
-        if not any(op.mark.allows(layout, op.inputs[0].shape, mesh) for layout in layouts):
+        if not any(op.annotation.allows(layout, op.inputs[0].shape, mesh) for layout in layouts):
             reason = "the tensor is written in place, and not all of its writes and views can be split so"
             warnings.warn(
                 f"{op.line or op.inputs[0].name}: this annotation has no effect: {reason}.", stacklevel=1

@@ -39,7 +39,7 @@ class Node:
     learns: bool = False
     """It has a part in the backward pass."""
     is_blocked: bool = False
-    mark: Annotation | None = None
+    annotation: Annotation | None = None
     count: int = 0
     strategies: dict[Strategy, None] = field(default_factory=dict)
     choices: list[Choice] = field(default_factory=list)
@@ -100,9 +100,11 @@ class SearchSpace:
         for value in graph.sources():
             free = value.name not in given
             key = ("source", self._pattern(value.name) if free else value.name, value.shape, value.dtype)
-            mark = graph.pins.get(value.name) if free else None
-            node = self.of_source[value.name] = self._node((key, mark, value.name in learning), (value,))
-            node.is_parameter, node.mark, node.learns = free, mark, value.name in learning
+            annotation = graph.pins.get(value.name) if free else None
+            node = self.of_source[value.name] = self._node(
+                (key, annotation, value.name in learning), (value,)
+            )
+            node.is_parameter, node.annotation, node.learns = free, annotation, value.name in learning
             node.choices = [] if free else [(given[value.name],)]
             node.is_blocked, node.is_buffer = value.name in blocked, value.name in buffers
             made[value.name] = (node, 0)
@@ -113,7 +115,7 @@ class SearchSpace:
             occurrences[op.module, form] += 1
             node = self._node((self._pattern(op.module), form, occurrences[op.module, form]), op.tensors)
             node.rule = node.rule or rule_for(op)
-            node.mark = op.mark
+            node.annotation = op.annotation
             node.learns = any(value.name in learning for value in op.results)
             self.of_op.append(node)
             for slot, value in enumerate(op.inputs):
@@ -142,13 +144,13 @@ class SearchSpace:
                     [
                         each
                         for each in node.strategies
-                        if suits(each, parts) and (node.mark or allows(node, axis, each))
+                        if suits(each, parts) and (node.annotation or allows(node, axis, each))
                     ]
                     for axis, parts in enumerate(mesh.shape)
                 ]
                 owners = node.rule.op.owners if node.rule else ()
                 choices = list(combinations(options))
-                node.choices = marked(choices, node.mark, owners, node.tensors, mesh)
+                node.choices = annotated(choices, node.annotation, owners, node.tensors, mesh)
                 if node.rule and node.rule.op.aliased:
                     node.unwanted = [each for each in choices if each not in node.choices]
                     node.choices += node.unwanted
@@ -187,9 +189,9 @@ def combinations(options: Sequence[Sequence[Strategy]]) -> Iterable[Choice]:
     return (choice for choice in choices if all(map(is_valid, choice)))
 
 
-def marked(
+def annotated(
     choices: list[Choice],
-    mark: Annotation | None,
+    annotation: Annotation | None,
     owners: Sequence[int],
     tensors: Sequence[Value],
     mesh: Mesh,
@@ -199,7 +201,7 @@ def marked(
     return [
         each
         for each in choices
-        if (not mark or mark.allows(each[0], tensors[0].shape, mesh))
+        if (not annotation or annotation.allows(each[0], tensors[0].shape, mesh))
         and all(each[0][a] == o for a, o in wanted)
     ] or choices
 
@@ -228,5 +230,5 @@ def _seeds(node: Node) -> Iterable[Strategy]:
 def _form(op: Op, makers: list[str]) -> bytes:
     """Equal for operators that do the same to tensors of the same shapes and origins."""
     nameless = op.map_inputs(lambda value: Value("", value.shape, value.dtype))
-    flags = (op.has_side_effects, op.aliased, op.binds, op.mark, op.owners)
+    flags = (op.has_side_effects, op.aliased, op.binds, op.annotation, op.owners)
     return msgspec.msgpack.encode((op.target, nameless.args, flags, makers))

@@ -134,7 +134,9 @@ class Problem:
             borrows = maker.rule is None and not any(is_whole(choice[0]) for choice in maker.choices)
             return [end for end in targets if end[0] == source or (borrows and is_whole(end[0]))]
         # In a large problem, an operator of one input follows it: data can as well move after it.
-        follows = self._is_large and user.rule and len(user.rule.op.inputs) == 1 and not user.rule.op.mark
+        follows = (
+            self._is_large and user.rule and len(user.rule.op.inputs) == 1 and not user.rule.op.annotation
+        )
         return [target for target in targets if follows and target[0] == source] or list(targets)
 
 

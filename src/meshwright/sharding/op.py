@@ -64,7 +64,7 @@ class Op(msgspec.Struct, frozen=True, array_like=True, dict=True):
     moved. Unless it has `aliased` slots, every rank runs it whole."""
     binds: tuple[tuple[Symbol, int, int], ...] = ()
     """Sizes known only from the result: the symbol, and the output and dim to read it from."""
-    mark: Annotation | None = None
+    annotation: Annotation | None = None
     """Set on the alias that an annotation leaves."""
     chunk: int = 0
     owners: tuple[int, ...] = ()

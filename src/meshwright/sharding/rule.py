@@ -83,7 +83,7 @@ class Rule:
         yield self.whole()
         if self.additive and all(value.dtype != "bool" for value in self.op.tensors):
             yield (PARTIAL,) * len(self.op.tensors)
-        for owner in self.op.mark.owners if self.op.mark else self.op.owners:
+        for owner in self.op.annotation.owners if self.op.annotation else self.op.owners:
             if owner >= 0 and (strategy := self.following(0, owner)):
                 yield strategy
         for factor in self.factors:

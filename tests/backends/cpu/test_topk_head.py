@@ -45,6 +45,7 @@ MATRICES = {
 }
 
 
+@pytest.mark.grid(keep="native")
 @pytest.mark.usefixtures("each_processor")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_largest_results_are_those_of_the_whole_product(dtype):

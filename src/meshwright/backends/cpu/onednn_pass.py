@@ -25,7 +25,7 @@ def _redirected(op: Op) -> Op:
     if isinstance(body := op.get("body"), RankGraph):
         return op.replace(args={**op.args, "body": with_onednn(body)})
     names = _ARGUMENTS.get(op.target)
-    if not names or op.mark or not set(op.args) <= set(names):
+    if not names or op.annotation or not set(op.args) <= set(names):
         return op
     x, matrix = op.get(names[0]), op.get(names[1])
     is_wide = matrix.ndim == 2 and all(isinstance(size, int) and size >= NARROWEST for size in matrix.shape)

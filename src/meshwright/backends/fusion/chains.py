@@ -62,7 +62,9 @@ class Chains:
         for op in graph.ops:
             for name in {value.name for value in op.inputs}:
                 self._users[name].append(op)
-            is_pure = op.target.startswith("aten.") and not (op.has_side_effects or op.mark or op.is_random)
+            is_pure = op.target.startswith("aten.") and not (
+                op.has_side_effects or op.annotation or op.is_random
+            )
             if is_pure and not op.gives_size and not any(value.name in written for value in op.tensors):
                 self._free[id(op)] = op
         self._makers = {value.name: op for op in self._free.values() for value in op.results}

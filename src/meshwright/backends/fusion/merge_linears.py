@@ -31,7 +31,7 @@ _READS_MEMORY_ORDER = ("aten.as_strided", "aten.view", "aten.view_as_complex", "
 def lay_side_by_side(graph: Graph, shards: MutableMapping[str, Tensor]) -> None:
     """Replaces shards by views of common buffers, one group at a time, so only one group is held twice."""
     placed: set[str] = set()
-    linears = (op for op in _past_marks(graph.ops, shards) if op.kind == "aten.linear")
+    linears = (op for op in _past_annotations(graph.ops, shards) if op.kind == "aten.linear")
     for group in _groups(linears, graph, shards):
         rows = [[value.name for value in each] for each in zip(*(op.inputs[1:] for op in group), strict=True)]
         names = [name for row in rows for name in row]
@@ -46,12 +46,16 @@ def with_merged_linears(graph: RankGraph, context: Context) -> RankGraph:
     """Training has rows enough to fill the device, and would have to copy the gradients side by side."""
     if context.whole.train:
         return graph
-    return with_chains_replaced(replace(graph, ops=_past_marks(graph.ops, context.weights)), context, _merge)
+    return with_chains_replaced(
+        replace(graph, ops=_past_annotations(graph.ops, context.weights)), context, _merge
+    )
 
 
-def _past_marks(ops: Sequence[Op], weights: Collection[str]) -> list[Op]:
+def _past_annotations(ops: Sequence[Op], weights: Collection[str]) -> list[Op]:
     """An annotation leaves an alias of a weight. Linear layers get the weight itself."""
-    aliases = {op.results[0].name: op.inputs[0] for op in ops if op.mark and op.inputs[0].name in weights}
+    aliases = {
+        op.results[0].name: op.inputs[0] for op in ops if op.annotation and op.inputs[0].name in weights
+    }
     return [op.map_inputs(lambda v: aliases.get(v.name, v)) if op.kind == "aten.linear" else op for op in ops]
 
 

@@ -55,7 +55,11 @@ class _Fuser:
         op = op.map_inputs(lambda value: self._same.get(value.name, value))
         if isinstance(body := op.get("body"), RankGraph) and op.target != "local.delegated":
             op = op.replace(args={**op.args, "body": fused(body)})
-        elif op.target.startswith("aten.") and not (op.has_side_effects or op.mark) and len(op.results) == 1:
+        elif (
+            op.target.startswith("aten.")
+            and not (op.has_side_effects or op.annotation)
+            and len(op.results) == 1
+        ):
             rewrites: list[Callable[[Op], Op | None]] = [
                 self._view,
                 self._rms_norm,

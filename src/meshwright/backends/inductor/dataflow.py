@@ -20,13 +20,13 @@ def unnested(ops: Iterable[Op]) -> Iterator[Op]:
         yield from unnested(bodies[0].ops) if bodies else (op,)
 
 
-def without_marks(graph: RankGraph) -> RankGraph:
+def without_annotations(graph: RankGraph) -> RankGraph:
     """In a rank's graph an annotation only gives its tensor another name."""
     originals: dict[str, Value] = {}
     ops = []
     for op in graph.ops:
         op = op.map_inputs(lambda value: originals.get(value.name, value)) if originals else op
-        if op.mark:
+        if op.annotation:
             originals[op.results[0].name] = op.inputs[0]
         else:
             ops.append(op)

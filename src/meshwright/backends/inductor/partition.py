@@ -61,7 +61,7 @@ class Form:
 
 
 def subgraphs(graph: RankGraph, learning: set[str]) -> list[Subgraph]:
-    """`learning` names the values that may need a gradient. `graph` has no marks."""
+    """`learning` names the values that may need a gradient. `graph` has no annotations."""
     ends, ordered = ends_reached(graph, learning), order_matters(graph)
     runs: list[tuple[bool, list[Op]]] = []
     for is_compiled, run in _runs(graph.ops, ends):

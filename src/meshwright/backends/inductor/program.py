@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import torch
 
 from meshwright.backends.inductor import compiler
-from meshwright.backends.inductor.dataflow import may_learn, without_marks
+from meshwright.backends.inductor.dataflow import may_learn, without_annotations
 from meshwright.backends.inductor.none_grads import keeping_absence
 from meshwright.backends.inductor.partition import Form, Subgraph, form_of, subgraphs
 from meshwright.lowering.codegen import Program, generate
@@ -49,7 +49,7 @@ def compile_program(
 
     @functools.cache
     def schedule(learners: frozenset[str]) -> _Schedule:
-        return _Schedule(without_marks(graph), learners, weights, groups, device)
+        return _Schedule(without_annotations(graph), learners, weights, groups, device)
 
     def run(inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[Any]:
         given = {value.name: tensor for value, tensor in zip(graph.inputs, inputs, strict=True)}

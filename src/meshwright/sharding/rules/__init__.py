@@ -47,7 +47,7 @@ def has_rule(op: Op) -> bool:
 def _function(op: Op) -> RuleFunction | None:
     if op.has_side_effects and (not op.aliased or op.is_random):
         return None
-    if op.mark:
+    if op.annotation:
         return functools.partial(elementwise.elementwise, bytes_from=())
     names, name = [op.target, op.kind], op.kind.removeprefix("aten.")
     if op.writes and name != op.kind:
