@@ -12,6 +12,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.nn.utils import get_total_norm as imported_early
 from torch.testing import assert_close
 from torch.utils import checkpoint
 from torch.utils._device import DeviceContext
@@ -220,24 +221,35 @@ def test_the_wrapped_methods_are_the_ones_that_torch_calls(monkeypatch):
     def noting(function):
         return lambda *args, **kwargs: seen.append(function.__name__) or function(*args, **kwargs)
 
-    owners = (nn.Module, torch.amp.GradScaler, nn.utils.clip_grad)
-    names = ["_load_from_state_dict", "_unscale_grads_", "_get_total_norm"]
+    owners = (nn.Module, torch.amp.GradScaler)
+    names = ["_load_from_state_dict", "_unscale_grads_"]
     for owner, name in zip(owners, names, strict=True):
         monkeypatch.setattr(owner, name, getattr(owner, name))  # so that it is put back
     compat.wrap_state_loading(noting)
     compat.wrap_unscaling(torch.amp.GradScaler, noting)
-    compat.wrap_total_norm(noting)
     layer, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu")
     optimizer = torch.optim.SGD(layer.parameters())
     layer.load_state_dict(layer.state_dict())
     scaler.scale(layer(torch.ones(1))).backward()
     scaler.unscale_(optimizer)
-    nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
     assert seen == names
     optimizer.register_step_post_hook(print)
     assert [list(each.values()) for each in compat.step_hooks(optimizer)] == [[], [print]]
-    nn.utils.get_total_norm(seen.append(compat.is_in_total_norm()) or each for each in [torch.ones(1)])
-    assert seen[-1] is True and not compat.is_in_total_norm()
+
+
+def test_the_total_norm_is_wrapped_wherever_it_has_been_imported():
+    original, layer = imported_early, nn.Linear(1, 1)
+    layer(torch.ones(1)).backward()
+    compat.wrap_total_norm(lambda _: lambda *_: torch.tensor(7.0))
+    try:
+        norms = [
+            imported_early([]),
+            nn.utils.get_total_norm([]),
+            nn.utils.clip_grad_norm_(layer.parameters(), 1),
+        ]
+    finally:
+        compat.wrap_total_norm(lambda _: original)
+    assert norms == [7, 7, 7] and imported_early([torch.ones(4)]) == 2
 
 
 def test_process_groups_and_pipelines():

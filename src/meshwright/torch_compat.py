@@ -11,7 +11,7 @@ import contextlib
 import functools
 import inspect
 import logging
-import traceback
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -296,16 +296,17 @@ def wrap_unscaling(scaler_class: Any, wrap: Callable[[Function], Function]) -> N
 
 
 def wrap_total_norm(wrap: Callable[[Function], Function]) -> None:  # 2.10 to 2.14
-    """Wraps the norm that `clip_grad_norm_` looks up on each call, wherever that has been imported."""
-    clip_grad._get_total_norm = wrap(clip_grad._get_total_norm)
+    """Wraps the norm that `clip_grad_norm_` uses, which is also `torch.nn.utils.get_total_norm`.
 
+    Modules that have imported it already get the wrapped function too, under the name that they gave it.
+    """
+    original = clip_grad._get_total_norm
+    wrapped = wrap(original)
+    for module in list(sys.modules.values()):
+        scope = getattr(module, "__dict__", {})
+        for name in [name for name, value in list(scope.items()) if value is original]:
+            scope[name] = wrapped
 
-def is_in_total_norm() -> bool:  # 2.10 to 2.14
-    """Whether this thread is inside `torch.nn.utils.get_total_norm`."""
-    return any(frame.f_code is _TOTAL_NORM for frame, _ in traceback.walk_stack(inspect.currentframe()))
-
-
-_TOTAL_NORM = inspect.unwrap(clip_grad._get_total_norm).__code__
 
 # Process groups, pipelines and CUDA graphs.
 

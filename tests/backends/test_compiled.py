@@ -10,7 +10,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.backends.inductor import compiler
-from meshwright.backends.inductor.none_grads import keeping_absence
+from meshwright.backends.inductor.none_grads import preserve_none_grads
 from meshwright.distributed.thread_world import run_ranks
 from meshwright.lowering.codegen import generate
 from meshwright.runtime.engine import EngineConfig
@@ -71,7 +71,7 @@ def asked(monkeypatch):
     """The forms that were asked for. Each gets uncompiled code that insists on what compiled code assumes."""
     forms = []
 
-    def obtain(form, values, learns, device):
+    def obtain(form, values, needs_grad, device):
         program, count = generate(form.graph, range(form.symbol_count), {}, (), device), form.symbol_count
         domain = compiler.Domain(tuple(Symbol(i) if size > 1 else size for i, size in enumerate(values)), ())
 
@@ -79,7 +79,7 @@ def asked(monkeypatch):
             assert domain.holds(arguments[:count]) and all(each.is_contiguous() for each in arguments[count:])
             return program.run(arguments[count:], arguments)
 
-        forms.append((form.digest(), domain, learns))
+        forms.append((form.digest(), domain, needs_grad))
         return compiler.Compiled(domain, run, False)
 
     monkeypatch.setattr(compiler, "obtain", obtain)
@@ -246,7 +246,7 @@ def test_absent_gradients_stay_absent():
         backward = staticmethod(lambda context, gradient: gradient + 1)
 
     x = torch.ones(2, requires_grad=True)
-    (y,) = keeping_absence(lambda x: [Fill.apply(x)], [x])
+    (y,) = preserve_none_grads(lambda x: [Fill.apply(x)], [x])
     Drop.apply(y).sum().backward(retain_graph=True)
     assert x.grad is None
     y.sum().backward()
@@ -278,7 +278,7 @@ def test_a_gradient_flows_through_memory_that_is_written(asked):
     ("fault", "words", "attempts"), [("fails", "no compiler", 1), ("fixed", "8 sizes", 8)]
 )
 def test_a_subgraph_that_resists_runs_uncompiled_with_a_warning(fault, words, attempts, monkeypatch, command):
-    def obtain(form, values, learns, device):
+    def obtain(form, values, needs_grad, device):
         tried.append(values)
         if fault == "fails":
             raise RuntimeError("no compiler\nmore")

@@ -25,9 +25,9 @@ ON_CPU = {"MESHWRIGHT_DEVICE": "cpu"} | WITH_TESTS
         ("2 shm", ["SharedGroup"] * 2),
         ("3 shm", ["SharedGroup"] * 3),
         ("4 shm", ["SharedGroup"] * 4),
-        ("2 gloo", ["BackendGroup"] * 2),
-        ("3 gloo", ["BackendGroup"] * 3),
-        ("4 gloo", ["BackendGroup"] * 4),
+        ("2 gloo", ["C10dGroup"] * 2),
+        ("3 gloo", ["C10dGroup"] * 3),
+        ("4 gloo", ["C10dGroup"] * 4),
     ],
     indirect=["job"],
 )
@@ -37,7 +37,7 @@ def test_collectives_and_a_model_on_loopback(job, groups):
 
 def test_a_plain_process_is_a_job_of_one():
     job = subprocess.run([sys.executable, WORKER], capture_output=True, text=True, env=os.environ | ON_CPU)
-    assert job.returncode == 0 and job.stdout == "passed with Alone\n", job.stderr
+    assert job.returncode == 0 and job.stdout == "passed with SingleRankGroup\n", job.stderr
 
 
 @pytest.mark.exhaustive

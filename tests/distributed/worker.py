@@ -15,7 +15,7 @@ import meshwright as mw
 from meshwright.distributed import c10d
 from meshwright.distributed.host_group import HostGroup
 from meshwright.distributed.init import current_job
-from meshwright.distributed.process_group import BackendGroup
+from meshwright.distributed.process_group import C10dGroup
 from tests.distributed import cases
 
 
@@ -67,7 +67,7 @@ def as_hccl(ranks):
         return real["batch_isend_irecv"](operations)
 
     with mock.patch.object(dist, "get_backend", lambda group: "hccl"):
-        group = BackendGroup(dist.group.WORLD, ranks, {"float32"})
+        group = C10dGroup(dist.group.WORLD, ranks, {"float32"})
     calls = {name: summing(name) for name in real} | {"batch_isend_irecv": batch}
     with mock.patch.multiple(dist, **calls, all_gather=None, reduce_scatter=None):
         yield group
@@ -95,7 +95,7 @@ def check_everything():
         cases.check_layouts(group, "cpu")
         cases.check_exchange(group, "cpu")
         cases.check_memory(group, "cpu")
-    if mesh.size == 3 and isinstance(group, BackendGroup):
+    if mesh.size == 3 and isinstance(group, C10dGroup):
         for ranks in (mesh.ranks, (*mesh.ranks[1:], 0)):
             with as_hccl(ranks) as strict:
                 cases.check_layouts(strict, "cpu", 12)

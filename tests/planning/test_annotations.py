@@ -193,6 +193,12 @@ def test_validate_names_the_check_the_tensor_and_the_line(change, message):
     assert op.replace({"input:0": change | {"shape": None}}, chunk_id=1).validate() and op.chunk_id == 0
 
 
+def test_validate_refuses_an_operator_that_lacks_a_tensor():
+    (op,) = propagate(lambda a, b: a @ b, A, B, shard={"a": ("x", None)}).ops
+    with pytest.raises(mw.MeshwrightError, match="it has 2 tensors, and the operator has 3"):
+        op.replace(outputs=()).validate()
+
+
 def sliced(x, axes, starts, ends):
     for axis, start, end in zip(axes, starts, ends, strict=True):
         x = torch.ops.aten.slice(x, axis, start, end)

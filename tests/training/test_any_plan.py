@@ -24,7 +24,7 @@ from tests.training.loop import assert_all_equal, train
 
 def random_plan(model, batch, rng):
     mesh, axis = mw.Mesh(a=rng.choice([2, 3]), b=2), rng.choice([None, None, 0, 1])
-    call = Arguments((), batch, State(), "cpu", learns=True)
+    call = Arguments((), batch, State(), "cpu", needs_grad=True)
     graph = capture(model, call, Setting(mesh, train=True, spreads_batch=True))
     costs = Costs(mesh, [CPU_CORE], graph.sizes)
     space = SearchSpace(

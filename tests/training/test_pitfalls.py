@@ -11,6 +11,7 @@ from torch.nn.utils import get_total_norm
 import meshwright as mw
 from meshwright.distributed.thread_world import run_ranks
 from meshwright.runtime.parallelize import parallelize_in
+from meshwright.runtime.shard_tensor import unmarked
 from tests.training import zoo
 from tests.training.loop import assert_all_equal, train, training_on
 
@@ -50,9 +51,16 @@ def rank_of(model):
     return model._meshwright.world.rank
 
 
+def norm_inside_a_step(model):
+    """While an installed optimizer steps, the gradients are plain tensors."""
+    with unmarked(model.parameters()):
+        get_total_norm([model.embed.weight.grad])
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
+        (norm_inside_a_step, r"shard of embed\.weight\. Use meshwright\.clip_grad_norm_"),
         (lambda m: torch.nn.utils.clip_grad_norm_(m.parameters(), 1.0), r"meshwright\.clip_grad_norm_"),
         (
             lambda m: get_total_norm([m.embed.weight.grad]),

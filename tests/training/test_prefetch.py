@@ -15,7 +15,7 @@ from meshwright.devices.profiles import NCCL_GROUP_BYTES
 from meshwright.distributed import thread_world
 from meshwright.errors import ShardingError
 from meshwright.planning import memory
-from meshwright.planning.prefetch import block_bytes, reaches
+from meshwright.planning.prefetch import block_bytes, prefetch_depths
 from meshwright.runtime.parallelize import parallelize_in
 from tests.helpers import on_ranks
 from tests.training import zoo
@@ -242,6 +242,6 @@ def test_the_estimate_counts_the_block_that_is_ahead_and_the_library(monkeypatch
 def test_what_is_ahead_is_one_block_or_one_weight():
     layers = {f"layers.{n}.{name}": size for n in (0, 1) for name, size in (("a", 2), ("b", 3))}
     assert block_bytes({"embedding": 50, **layers, "head": 50}) == 5
-    assert reaches([50, 2, 3, 2, 3, 50], 5) == [2, 3, 4, 4, 5, 5]
+    assert prefetch_depths([50, 2, 3, 2, 3, 50], 5) == [2, 3, 4, 4, 5, 5]
     assert block_bytes({f"stages.0.blocks.{n}.weight": 3 for n in range(18)}) == 12
-    assert reaches([4, 4, 4], block_bytes({"first": 4, "second": 4, "third": 4})) == [1, 2, 2]
+    assert prefetch_depths([4, 4, 4], block_bytes({"first": 4, "second": 4, "third": 4})) == [1, 2, 2]

@@ -127,8 +127,8 @@ class CheckedKernel:
 
     def _first_use(self, plain: Function, tensors: Sequence[Tensor]) -> str:
         """What is wrong with the kernel, if anything. Layers that are alike share one trial."""
-        kernel, learns = self.kernel, torch.is_grad_enabled()
-        shapes = tuple((t.dtype, t.shape, t.stride(), learns and t.requires_grad) for t in tensors)
+        kernel, needs_grad = self.kernel, torch.is_grad_enabled()
+        shapes = tuple((t.dtype, t.shape, t.stride(), needs_grad and t.requires_grad) for t in tensors)
         case = (kernel.name, self._form, shapes)
 
         def fused(*inputs: Tensor) -> Sequence[Tensor]:
@@ -139,7 +139,7 @@ class CheckedKernel:
             if fault := trial(fused, plain, sample, self._writes, kernel.tolerance, kernel.takes_any_values):
                 return fault
             self._checks.passed.add(case)
-        self._checked = _GRADIENTS if learns else _VALUES
+        self._checked = _GRADIENTS if needs_grad else _VALUES
         return ""
 
 

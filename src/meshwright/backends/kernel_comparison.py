@@ -25,13 +25,13 @@ def trial(
     on_noise_too: bool = False,
 ) -> str:
     """How the two differ, if they do: in results, in what they write, or in the gradients that are needed."""
-    learns = [torch.is_grad_enabled() and each.requires_grad for each in tensors]
+    needs_grad = [torch.is_grad_enabled() and each.requires_grad for each in tensors]
     # Whoever hooks saved tensors, as regathering does, must not see those of a trial.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        fault = _compare(fused, plain, tensors, learns, writes, tolerance)
+        fault = _compare(fused, plain, tensors, needs_grad, writes, tolerance)
         if on_noise_too and not fault:
             noise = [_noise(t, salt) if t.is_floating_point() else t for salt, t in enumerate(tensors)]
-            fault = _compare(fused, plain, noise, learns, writes, tolerance)
+            fault = _compare(fused, plain, noise, needs_grad, writes, tolerance)
     return fault
 
 
@@ -39,11 +39,11 @@ def _compare(
     fused: Function,
     plain: Function,
     tensors: Sequence[Tensor],
-    learns: Sequence[bool],
+    needs_grad: Sequence[bool],
     writes: Sequence[int],
     tolerance: float,
 ) -> str:
-    wanted, found = (_outcome(function, tensors, learns, writes) for function in (plain, fused))
+    wanted, found = (_outcome(function, tensors, needs_grad, writes) for function in (plain, fused))
     if wanted.keys() != found.keys():
         return f"it differs from the plain operators in having a {min(wanted.keys() ^ found.keys())}"
     dtypes = {each.dtype for each in (*tensors, *wanted.values())}
@@ -64,23 +64,26 @@ def _compare(
 
 
 def _outcome(
-    function: Function, tensors: Sequence[Tensor], learns: Sequence[bool], writes: Sequence[int]
+    function: Function, tensors: Sequence[Tensor], needs_grad: Sequence[bool], writes: Sequence[int]
 ) -> dict[str, Tensor]:
     inputs = [each.clone() if at in writes else each for at, each in enumerate(tensors)]
     inputs = [
-        each.detach().requires_grad_() if flag else each for each, flag in zip(inputs, learns, strict=True)
+        each.detach().requires_grad_() if flag else each
+        for each, flag in zip(inputs, needs_grad, strict=True)
     ]
     results = function(*inputs)
     outcome = {f"result {at}": each.detach() for at, each in enumerate(results)}
     outcome |= {f"write to input {at}": inputs[at] for at in writes}
-    learners = [at for at, flag in enumerate(learns) if flag]
-    if learners and (ends := {at: each for at, each in enumerate(results) if each.requires_grad}):
+    grad_inputs = [at for at, flag in enumerate(needs_grad) if flag]
+    if grad_inputs and (ends := {at: each for at, each in enumerate(results) if each.requires_grad}):
         seeds = [_uniform(each, each.numel(), -1 - at).view(each.shape) for at, each in ends.items()]
         gradients = torch.autograd.grad(
-            [*ends.values()], [inputs[at] for at in learners], seeds, allow_unused=True
+            [*ends.values()], [inputs[at] for at in grad_inputs], seeds, allow_unused=True
         )
         outcome |= {
-            f"gradient for input {at}": g for at, g in zip(learners, gradients, strict=True) if g is not None
+            f"gradient for input {at}": g
+            for at, g in zip(grad_inputs, gradients, strict=True)
+            if g is not None
         }
     return outcome
 

@@ -114,7 +114,9 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         return apply(*args, **kwargs)
     if function is checkpoint.CheckpointFunction:
         given = (recorder.tensor(each) for each in args if isinstance(each, torch.Tensor))
-        if torch.is_grad_enabled() and not (recorder.makes_learners or any(each.learns for each in given)):
+        if torch.is_grad_enabled() and not (
+            recorder.makes_learners or any(each.needs_grad for each in given)
+        ):
             recorder.graph_breaks.refuse(
                 "has a reentrant checkpoint of inputs that need no gradient", may_go_on=True
             )

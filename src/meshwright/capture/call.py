@@ -35,7 +35,7 @@ class Arguments:
         kwargs: Mapping[str, Any],
         state: State,
         device_type: str,
-        learns: bool = False,
+        needs_grad: bool = False,
     ) -> None:
         if not isinstance(args, list | tuple):
             raise CaptureError(
@@ -64,7 +64,7 @@ class Arguments:
         names = (name for each in self.tensors for name in each.__dict__ if not name.startswith(INTERNAL))
         self.attributes = tuple(sorted(set(names)))
         """Those that the caller has put on the tensors."""
-        self.learns = learns
+        self.needs_grad = needs_grad
         """Whether autograd records the call."""
         self.is_grad_enabled = torch.is_grad_enabled()
         self.mode = 0
@@ -75,7 +75,10 @@ class Arguments:
     def kind(self) -> Hashable:
         """Calls of one kind differ at most in their sizes and their tensors' values."""
         tensors = tuple([(tensor.dtype, tensor.ndim) for tensor in self.tensors])
-        gradients = (self.learns, *(index for index, each in enumerate(self.tensors) if each.requires_grad))
+        gradients = (
+            self.needs_grad,
+            *(index for index, each in enumerate(self.tensors) if each.requires_grad),
+        )
         context = (self.autocast, torch.get_default_dtype(), gradients, self.mode, self.attributes)
         return (self.tree, tensors, tuple(self.layouts), context)
 

@@ -127,7 +127,9 @@ def assemble(
 
 
 def _inner(calls: list[Call], outputs: list[Any]) -> dict[int, tuple[int, ...]]:
-    places = {each: index for index, each in enumerate(outputs) if isinstance(each, Tensor) and each.learns}
+    places = {
+        each: index for index, each in enumerate(outputs) if isinstance(each, Tensor) and each.needs_grad
+    }
     leads_to: dict[Tensor, set[int]] = defaultdict(set)
     inner: dict[int, tuple[int, ...]] = {}
     for call in reversed(calls) if len(places) > 1 else ():
@@ -137,7 +139,7 @@ def _inner(calls: list[Call], outputs: list[Any]) -> dict[int, tuple[int, ...]]:
         }
         later = {places[each] for each in made if each in places}.union(*(leads_to[each] for each in made))
         for tensor in tensors_in(call.args.values()):
-            leads_to[tensor] |= later if tensor.learns else set()
+            leads_to[tensor] |= later if tensor.needs_grad else set()
     return inner
 
 

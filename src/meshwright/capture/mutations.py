@@ -41,7 +41,7 @@ def settle_writes(
             aliases[tensor.root].append((index, tensor))
     last_use.update(dict.fromkeys(tensors_in(outputs), len(calls)))
 
-    shared, trains = set(), any(tensor.learns for tensor in sources)
+    shared, trains = set(), any(tensor.needs_grad for tensor in sources)
     for index, call in enumerate(calls):
         if operator_name(call.operator) == "as_strided":  # it reads memory that its argument may not cover
             shared.add(call.args["self"].root)
@@ -136,7 +136,7 @@ def _as_copy(call: Call) -> Call | None:
         return None
     target = call.args["self"]
     is_contiguous = _memory_order(target) == list(range(len(target.shape)))
-    if target.learns or not (is_contiguous and statically_known_true(sym_eq(source.shape, target.shape))):
+    if target.needs_grad or not (is_contiguous and statically_known_true(sym_eq(source.shape, target.shape))):
         return None
     args = {"self": source, "dtype": target.dtype, **_CONTIGUOUS}
     return replace(call, operator=aten._to_copy.default, args=args, writes=[])

@@ -56,7 +56,7 @@ class Tensor:
     sources: frozenset[str] = frozenset()
     """The kinds of tensor that its values derive from: "input", "parameter", "buffer", "random", "size"."""
     is_written: bool = False
-    learns: bool = False
+    needs_grad: bool = False
     """It would need a gradient."""
 
     @property
@@ -146,7 +146,9 @@ class Recorder(TorchDispatchMode):
             for fake, own in zip(fakes, sources, strict=True)
         ]
         for output in outputs:
-            output.learns = output.dtype.is_floating_point and any(each.learns for each in args["tensors"])
+            output.needs_grad = output.dtype.is_floating_point and any(
+                each.needs_grad for each in args["tensors"]
+            )
         self.calls.append(
             Call(operator, args, outputs, *self._location(), chunk=self.chunk, owners=self.owners)
         )
@@ -173,7 +175,7 @@ class Recorder(TorchDispatchMode):
         fake = self._as_fake(tensor) if in_place else self.fakes.like(tensor)
         name = f"{source.name}@{len(self.calls)}" if annotation else self._new_name(operator)
         alias = self._remember(fake, name, source.root, source.sources)
-        alias.learns = source.learns and operator is not aten.detach.default
+        alias.needs_grad = source.needs_grad and operator is not aten.detach.default
         self.calls.append(
             Call(
                 operator,
@@ -224,18 +226,20 @@ class Recorder(TorchDispatchMode):
         if operator_name(operator) in DROPOUTS and not (named["train"] and named["p"]):
             return args[0]
         if operator is aten.embedding.default and named.get("sparse"):
-            named["sparse"] = self.tensor(named["weight"]).learns
+            named["sparse"] = self.tensor(named["weight"]).needs_grad
         if operator is aten.batch_norm.default and named["training"]:
             self.note_batch_norm()
         if spelled_out := with_plain_sums(operator, named, self.spreads_batch) or by_shape(operator, named):
             with self:
                 return spelled_out()
         if self.train and not torch.is_grad_enabled() and torch.Tag.inplace_view not in operator.tags:
-            learners = [
-                each for each in written_by(operator, named) if each is not None and self.tensor(each).learns
+            grad_inputs = [
+                each
+                for each in written_by(operator, named)
+                if each is not None and self.tensor(each).needs_grad
             ]
-            if learners:
-                return self._write_unseen(operator, named, learners)
+            if grad_inputs:
+                return self._write_unseen(operator, named, grad_inputs)
         named = {name: self._prepare(arg) for name, arg in named.items()}
         fakes = [leaf for leaf in _leaves(named) if isinstance(leaf, torch.Tensor)]
         call = Call(operator, {name: self._freeze(arg) for name, arg in named.items()}, [], *self._location())
@@ -247,7 +251,7 @@ class Recorder(TorchDispatchMode):
         check_squeeze(operator, named, call.line)
         call.is_random = is_random(operator, named)
         call.draws_by_shard = self.spreads_batch and is_dropout(operator)
-        learns = any(self.tensor(fake).learns for fake in with_values(operator, fakes))
+        needs_grad = any(self.tensor(fake).needs_grad for fake in with_values(operator, fakes))
 
         result, aliases = self.fakes.run(operator, named, len(args), fakes)
         if not schema.is_mutable and any(result is fake for fake in fakes):
@@ -263,7 +267,9 @@ class Recorder(TorchDispatchMode):
         for index, (output, base) in enumerate(zip(as_list(result), bases, strict=False)):
             if isinstance(output, torch.Tensor):
                 call.outputs.append(self._remember(output, self._new_name(operator), base, sources))
-                call.outputs[-1].learns = learns and (output.is_floating_point() or output.is_complex())
+                call.outputs[-1].needs_grad = needs_grad and (
+                    output.is_floating_point() or output.is_complex()
+                )
                 new = [(self.symbols.unnamed(size), dim) for dim, size in enumerate(output.shape)]
                 call.binds += [(self.symbols.name(symbol), index, dim) for symbol, dim in new if symbol]
             else:

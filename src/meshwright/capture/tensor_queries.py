@@ -43,7 +43,7 @@ def was_made_to_learn(fake: torch.Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def answering(recorder: Recorder, flags: Mapping[str, bool]) -> Iterator[None]:
+def patch_tensor_queries(recorder: Recorder, flags: Mapping[str, bool]) -> Iterator[None]:
     """`flags` says of each input and weight whether it needs a gradient. torch's own code is told nothing."""
 
     def is_asked(tensor: torch.Tensor) -> bool:
@@ -56,7 +56,7 @@ def answering(recorder: Recorder, flags: Mapping[str, bool]) -> Iterator[None]:
     def requires_grad(tensor: torch.Tensor) -> bool:
         if not is_asked(tensor):
             return False
-        return bool(flag_of(tensor) or recorder.tensor(tensor).learns or was_made_to_learn(tensor))
+        return bool(flag_of(tensor) or recorder.tensor(tensor).needs_grad or was_made_to_learn(tensor))
 
     def requires_grad_(tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
         if current_recorder() is recorder and flag_of(tensor) not in (None, requires_grad):

@@ -32,7 +32,7 @@ from meshwright.capture.read_tracer import Reads, ReadTracer
 from meshwright.capture.recorder import Recorder, current_recorder
 from meshwright.capture.snapshot import Snapshot
 from meshwright.capture.target_device import Target
-from meshwright.capture.tensor_queries import answering, needs_gradient, was_made_to_learn
+from meshwright.capture.tensor_queries import needs_gradient, patch_tensor_queries, was_made_to_learn
 from meshwright.errors import CaptureError, ShardingError
 from meshwright.sharding.annotation import Spec
 from meshwright.sharding.mesh import Mesh
@@ -105,8 +105,10 @@ class Trace:
         module, setting = self._module, self._setting
         given = {f"input:{index}": each for index, each in enumerate(self._arguments.tensors)}
         weights = dict(module.named_parameters()) | dict(module.named_buffers())
-        learners = given | dict(module.named_parameters())
-        trainable = frozenset(name for name, each in learners.items() if setting.train and each.requires_grad)
+        grad_inputs = given | dict(module.named_parameters())
+        trainable = frozenset(
+            name for name, each in grad_inputs.items() if setting.train and each.requires_grad
+        )
         flags = {name: needs_gradient(each) for name, each in (given | weights).items()}
         self.graph_breaks.found += backward_hooks(self._part, setting.part) if setting.train else ()
         self.graph_breaks.raise_first()
@@ -150,7 +152,7 @@ class Trace:
         tensors, kinds = [*map(recorder.tensor, inputs)], module_kinds(self._module)
         recording = Recording(recorder, tensors, counters, parameters, buffers, examples, trainable, kinds)
         for tensor in (*tensors, *parameters):
-            tensor.learns = tensor.name in trainable
+            tensor.needs_grad = tensor.name in trainable
         recorder.decide, recorder.can_decide = recording.decide, recording.can_decide
         return recording, Builder(inputs, [], self._target.device, counters, arguments.objects)
 
@@ -200,7 +202,7 @@ class Trace:
         with (
             # It logs a traceback for each error that it raises.
             replaced(torch_compat.FAKE_TENSOR_LOGGER, "disabled", value=True),
-            answering(recorder, flags),
+            patch_tensor_queries(recorder, flags),
             self._like_eager(),
             adapting_libraries(self._part),
             keeping_backwards(),
@@ -295,7 +297,7 @@ class Trace:
         leaves = [each for each in tree_leaves(result) if isinstance(each, torch_compat.FakeTensor)]
         for name in sorted(self._tracer.stores.intersection(name for each in leaves for name in vars(each))):
             self.graph_breaks.add(part, CaptureError(f"forward sets `{name}` on a tensor that it returns."))
-        if any(was_made_to_learn(each) and not self._recorder.tensor(each).learns for each in leaves):
+        if any(was_made_to_learn(each) and not self._recorder.tensor(each).needs_grad for each in leaves):
             self.graph_breaks.add(
                 part, CaptureError("forward returns a tensor that it has made to need a gradient.")
             )

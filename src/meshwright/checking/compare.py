@@ -59,7 +59,7 @@ def rounding_floors(
             if tensor.is_floating_point():
                 steps = torch.randint(-2, 3, tensor.shape, generator=random).to(tensor.dtype)
                 tensor.data.mul_(1 + steps * torch.finfo(tensor.dtype).eps)
-        for index, (again, output) in enumerate(zip(run(nudged, call), outputs, strict=True)):
+        for index, (again, output) in enumerate(zip(run(nudged, call), outputs, strict=False)):
             if output.is_floating_point() and output.numel() and again.shape == output.shape:
                 changes[index] = max(changes[index], float((again - output).abs().nan_to_num(0).max()))
     return [

@@ -71,7 +71,7 @@ def _triggers() -> list[_Trigger]:
     ]
 
 
-def telling_spans(shape: bytes) -> list[slice]:
+def significant_spans(shape: bytes) -> list[slice]:
     """Two lines of one shape that agree in these say the same, at another time or step."""
     return [slice(*match.span()) for match in _TELLING.finditer(shape)]
 
@@ -88,7 +88,7 @@ def _lines_with(text: bytes, word: bytes) -> Iterator[bytes]:
         yield line
 
 
-def sift(all_shapes: list[bytes]) -> dict[bytes, list[Phrase]]:
+def candidate_phrases(all_shapes: list[bytes]) -> dict[bytes, list[Phrase]]:
     """The shapes that may tell of a failure, each with the phrases that it may hold."""
     text = b"\n".join(set(all_shapes)) + b"\n"
     found: dict[bytes, list[Phrase]] = {}

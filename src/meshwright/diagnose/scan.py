@@ -87,10 +87,12 @@ class Scan:
 
     def _read_block(self, block: bytes) -> None:
         shapes = prefilter.shapes(block)
-        suspects = prefilter.sift(shapes)
+        suspects = prefilter.candidate_phrases(shapes)
         if not (suspects or self._tracebacks or self._wanted):
             return
-        spans = {shape: prefilter.telling_spans(shape) for shape in suspects if len(shape) <= _WINDOW_BYTES}
+        spans = {
+            shape: prefilter.significant_spans(shape) for shape in suspects if len(shape) <= _WINDOW_BYTES
+        }
         position, end, counted = self.lines + 1, -1, 0
         for shape in shapes:
             start, end = end + 1, end + 1 + len(shape)
@@ -131,7 +133,7 @@ class Scan:
 
     def _read_long_line(self, line: bytes, position: int) -> None:
         for window in reading.windows(line, _WINDOW_BYTES):
-            candidates = next(iter(prefilter.sift(prefilter.shapes(window)).values()), None)
+            candidates = next(iter(prefilter.candidate_phrases(prefilter.shapes(window)).values()), None)
             self._read_line(window.decode(errors="replace"), candidates, position)
 
     def _read_line(self, text: str, candidates: Sequence[Phrase] | None, position: int) -> None:

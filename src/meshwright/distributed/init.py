@@ -27,7 +27,7 @@ from meshwright.distributed.desync import DesyncDetector
 from meshwright.distributed.gloo_logging import without_gloo_report
 from meshwright.distributed.host_group import HostGroup
 from meshwright.distributed.library_selection import GLOO, Member, choose
-from meshwright.distributed.process_group import Alone, BackendGroup
+from meshwright.distributed.process_group import C10dGroup, SingleRankGroup
 from meshwright.distributed.shm_group import SharedGroup
 from meshwright.distributed.shutdown import leave_at_exit
 from meshwright.distributed.world import World, exchange
@@ -91,19 +91,19 @@ class Job(World):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._groups: dict[tuple[int, ...], Group | None] = {}
         everyone = tuple(range(self.size))
-        self.control = Alone()
+        self.control = SingleRankGroup()
         if self.size > 1:
-            self.control = BackendGroup(self._process_group(everyone, GLOO), everyone)
+            self.control = C10dGroup(self._process_group(everyone, GLOO), everyone)
         self._hosts = self.exchange(_host_id().encode())
         masks = zip(self._hosts, self.exchange(" ".join(map(str, host.allowed_cpus())).encode()), strict=True)
         neighbours = [mask.split() for where, mask in masks if where == self._hosts[self.rank]]
         cores = len({cpu for mask in neighbours for cpu in mask})
         self._has_own_core = len(neighbours) <= min(cores, host.cpu_quota() or cores)
         self.control = self._through_shared_memory(self.control, everyone)
-        if isinstance(self.control, BackendGroup) and dist.get_backend() == GLOO:
+        if isinstance(self.control, C10dGroup) and dist.get_backend() == GLOO:
             # In the default group, our calls would be paired with the user's own collectives.
             with without_gloo_report():
-                self.control = BackendGroup(dist.new_group(backend=GLOO), everyone)
+                self.control = C10dGroup(dist.new_group(backend=GLOO), everyone)
         if self.size > 1:
             store = torch_compat.default_store()
             self._desync = DesyncDetector(store, self.rank, self.size, self.device.type == "cpu")
@@ -120,7 +120,7 @@ class Job(World):
             for ranks in sorted({mesh.group(each, axis) for each in mesh.ranks}):
                 if ranks not in self._groups:
                     self._groups[ranks] = self._new_group(ranks)
-        return [self._groups[mesh.group(self.rank, axis)] or Alone() for axis in range(mesh.ndim)]
+        return [self._groups[mesh.group(self.rank, axis)] or SingleRankGroup() for axis in range(mesh.ndim)]
 
     def free_bytes(self) -> list[int] | None:
         if self.device.type == "cpu":
@@ -137,7 +137,7 @@ class Job(World):
 
     def _awaited_numbers(self, call: str, numbers: list[int]) -> list[list[int]]:
         self._desync.begin(call)
-        if isinstance(self.control, BackendGroup):
+        if isinstance(self.control, C10dGroup):
             return self.control.gather_numbers(numbers, self._desync.while_waiting)
         assert isinstance(self.control, SharedGroup)
         self.control.segment.while_waiting = self._desync.while_waiting
@@ -155,7 +155,7 @@ class Job(World):
         process_group = self._process_group(ranks, self.library)
         if self.rank not in ranks:
             return None
-        group: Group = BackendGroup(process_group, ranks, self.collectives.dtypes)
+        group: Group = C10dGroup(process_group, ranks, self.collectives.dtypes)
         if self.library == GLOO:
             group = self._through_shared_memory(group, ranks)
         return HostGroup(group) if self.collectives.through_host else group

@@ -27,7 +27,7 @@ T = TypeVar("T")
 _PATIENCE = datetime.timedelta(seconds=0.5)
 
 
-class BackendGroup(Group):
+class C10dGroup(Group):
     overlaps = True
 
     def __init__(
@@ -248,7 +248,7 @@ def _interleave(band: Tensor, buffer: Tensor, partition: Partition) -> None:
     torch.cat([each for section in zip(*by_rank, strict=True) for each in section], dim, out=band)
 
 
-class Alone(Group):
+class SingleRankGroup(Group):
     size, index, is_capturable = 1, 0, True
 
     def all_reduce(self, tensor: Tensor, overwrite: bool = False) -> Tensor:

@@ -119,7 +119,7 @@ def load(
     parts = shard_of(mesh, parsed.execution(mesh).data_axes or (), world.rank)[1]
     if parsed.train:
         kwargs = training_inputs(model, batch * parts if batch else max(world.size, 2), seq)
-        example = largest = Arguments((), kwargs, STATE, world.device.type, learns=True)
+        example = largest = Arguments((), kwargs, STATE, world.device.type, needs_grad=True)
     else:
         seq = seq or min(_DEFAULT_SEQ, context_length(model.config) or _DEFAULT_SEQ)
         rows = (batch or 1) * parts

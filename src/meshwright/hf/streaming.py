@@ -10,8 +10,10 @@ from transformers import TextStreamer
 
 def streamer_for(tokenizer: Any) -> TextStream | TextStreamer:
     """transformers' own streamer waits for the end of each word, but it works with any tokenizer."""
-    if hasattr(tokenizer, "backend_tokenizer") and not tokenizer.clean_up_tokenization_spaces:
-        return TextStream(tokenizer.backend_tokenizer)
+    backend, spaced = getattr(tokenizer, "backend_tokenizer", None), tokenizer.encode("a , b .")
+    # Some tokenizers take back the space before punctuation, which the stream would have written already.
+    if backend is not None and tokenizer.decode(spaced) == backend.decode(spaced, skip_special_tokens=False):
+        return TextStream(backend)
     return TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from meshwright.backends.inductor import compiler
-from meshwright.backends.inductor.dataflow import may_learn
-from meshwright.backends.inductor.partition import Form, form_of, subgraphs
+from meshwright.backends.inductor.dataflow import may_need_grad
+from meshwright.backends.inductor.partition import CanonicalSubgraph, canonical_of, subgraphs
 from meshwright.backends.inductor.program import reason_of
 from meshwright.errors import DeviceError
 from meshwright.kernels.build_result import Outcome
@@ -23,9 +23,9 @@ USUAL_SIZE = 32
 
 @dataclass(frozen=True)
 class _Work:
-    form: Form
+    form: CanonicalSubgraph
     values: tuple[int, ...]
-    learns: tuple[bool, ...]
+    needs_grad: tuple[bool, ...]
     device: torch.device
     where: str
 
@@ -50,12 +50,12 @@ def prebuild(
     for program in programs:
         for work in _work_of(program, devices[program.rank % len(devices)]):
             digest = work.form.digest()
-            domains = served[digest, work.learns, work.device]
+            domains = served[digest, work.needs_grad, work.device]
             if any(domain is None or domain.holds(work.values) for domain in domains):
                 continue
             name, what = f"subgraph_{digest[:12]}", f"{len(work.form.graph.ops)} operators{work.where}"
             try:
-                compiled = compiler.obtain(work.form, work.values, work.learns, work.device)
+                compiled = compiler.obtain(work.form, work.values, work.needs_grad, work.device)
             except Exception as error:
                 domains.append(None)
                 outcomes.append(Outcome(name, "failed", f"{what}: {reason_of(error)}"))
@@ -68,13 +68,13 @@ def prebuild(
 
 def _work_of(program: RankProgram, device: torch.device) -> Iterator[_Work]:
     sizes = defaultdict(lambda: USUAL_SIZE, program.sizes)
-    learning = may_learn(program.graph, program.learners)
+    learning = may_need_grad(program.graph, program.grad_inputs)
     for subgraph in subgraphs(program.graph, learning):
         ops = subgraph.graph.ops
         if subgraph.is_compiled and all(evaluate(need, sizes) for op in ops for need in op.needs):
-            form, atoms = form_of(subgraph)
-            learns = tuple(
+            form, atoms = canonical_of(subgraph)
+            needs_grad = tuple(
                 v.name in learning and v.name not in subgraph.cut_off for v in subgraph.graph.inputs
             )
             where = next((f" from {op.module}" for op in ops if op.module), "")
-            yield _Work(form, tuple(evaluate(atom, sizes) for atom in atoms), learns, device, where)
+            yield _Work(form, tuple(evaluate(atom, sizes) for atom in atoms), needs_grad, device, where)

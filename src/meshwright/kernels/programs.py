@@ -25,7 +25,7 @@ class RankProgram:
     """The planned value of each symbol, but for those that depend on a tensor's values."""
     convertible: frozenset[str] = frozenset()
     """The parameters that a job may keep in another format. One that trains keeps all of them plain."""
-    learners: frozenset[str] = frozenset()
+    grad_inputs: frozenset[str] = frozenset()
     """The parameters and inputs that get a gradient."""
 
 
@@ -47,14 +47,16 @@ def programs_of(plan: Plan, positions: Iterable[int], every_kind: bool = False) 
     step = placed.only_loss() if graph.train and graph.loss is not None else None
     division = step and divide(step, mesh)
     convertible = frozenset(value.name for value in graph.parameters if not graph.train)
-    learners = graph.trainable if graph.train else frozenset()
+    grad_inputs = graph.trainable if graph.train else frozenset()
     for rank in (mesh.ranks[position] for position in positions):
         parts: list[tuple[RankGraph, Sizes, frozenset[str]]]
         if step and division and division.body:
             parts = _in_microbatches(step, division, mesh, rank, is_seeded)
         else:
             kinds = [placed, step] if step and every_kind else [placed]
-            parts = [(localize(each, mesh, rank, None, is_seeded), graph.sizes, learners) for each in kinds]
+            parts = [
+                (localize(each, mesh, rank, None, is_seeded), graph.sizes, grad_inputs) for each in kinds
+            ]
         for own, sizes, names in parts:
             yield RankProgram(rank, without_annotations(own), sizes, convertible, names)
 
@@ -65,11 +67,11 @@ def _in_microbatches(
     graph, batch = step.graph, step.graph.batch
     stages = lower_stages(step, division, pipeline_axis(step), mesh, rank, is_seeded)
     rows = graph.sizes[batch.number] if batch else 1
-    learners = graph.trainable & graph.weightlike | {
+    grad_inputs = graph.trainable & graph.weightlike | {
         link.value.name for link in stages.links if link.has_gradient
     }
     parts: list[tuple[RankGraph, Sizes, frozenset[str]]] = [(stages.prelude, graph.sizes, frozenset())]
     for own in dealt_rows(division, step, mesh, rows):
         sizes = {**graph.sizes, WHOLE_BATCH.number: rows} | ({batch.number: own} if batch else {})
-        parts += [(stage, sizes, learners) for stage in stages.own.values()]
+        parts += [(stage, sizes, grad_inputs) for stage in stages.own.values()]
     return parts

@@ -49,7 +49,7 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
 }
 _SEVERAL_RESULTS: dict[str, Callable[..., Any]] = {
     "local.delegated": intrinsics.delegated,
-    "local.enter": grad_sync.enter,
+    "local.enter": grad_sync.sync_in_backward,
     "local.seeded": randomness.seeded,
     "local.regathering": rematerialize.regathering,
     "local.recomputed": rematerialize.recomputed,

@@ -19,7 +19,7 @@ Slot: TypeAlias = tuple[int, int]
 
 class Gather(NamedTuple):
     partition: Partition
-    reach: int
+    depth: int
     """The last gather of its pass that is started before this one is used."""
     weight: int | None
     """The position of the parameter that is gathered. None where the forward pass lends a shard."""
@@ -36,11 +36,11 @@ class Queue:
 
     def take(self, index: int) -> Tensor:
         self.shards[index]()  # raises if it has been written to since the forward pass
-        reach = self._gathers[index].reach
+        depth = self._gathers[index].depth
         # The backward pass skips what no gradient reaches, and may be run more than once.
-        for passed in [each for each in self._started if not index <= each <= reach]:
+        for passed in [each for each in self._started if not index <= each <= depth]:
             self._started.pop(passed)()
-        for each in range(index, reach + 1):
+        for each in range(index, depth + 1):
             if each not in self._started and each in self.shards:
                 partition, _, _, casts = self._gathers[each]
                 shard = functools.reduce(Tensor.to, casts, self.shards[each].tensor)

@@ -45,12 +45,12 @@ def bucketed(segments: list[Segment], parameters: Collection[str]) -> list[Segme
     for earlier, (waiting, _) in zip([*buckets[:1], *buckets], pairs, strict=False):
         ready = [op for origin in waiting.inputs for op in makers(origin, earlier.position)]
         hoisted[earlier.position] += [*ready, waiting]
-    for bucket, (_, entering) in zip(buckets, pairs, strict=True):
+    for bucket, (_, syncing) in zip(buckets, pairs, strict=True):
         replaced |= {id(op): [] for op in bucket.members}
-        if entering.get("partitions"):  # its tensor is gathered only just before
-            replaced[id(bucket.members[0])] = [entering]
+        if syncing.get("partitions"):  # its tensor is gathered only just before
+            replaced[id(bucket.members[0])] = [syncing]
         else:
-            hoisted[bucket.position].append(entering)
+            hoisted[bucket.position].append(syncing)
 
     def rewritten(op: Op) -> list[Op]:
         return replaced.get(id(op), list(_pair([op])) if op.target == ENTER else [op])

@@ -1,8 +1,8 @@
 """Whole tensors go into split work. That is free, but each rank then has only a term of their gradients.
 
-The sum takes two nodes of autograd's graph. The backward of `enter` starts it and that of `await_sums`
-finishes it. Autograd runs nodes in the reverse of their order, so what the program does between the two calls
-overlaps with the sum.
+The sum takes two nodes of autograd's graph. The backward of `sync_in_backward` starts it and that of
+`await_sums` finishes it. Autograd runs nodes in the reverse of their order, so what the program does
+between the two calls overlaps with the sum.
 """
 
 from __future__ import annotations
@@ -18,18 +18,18 @@ from meshwright.lowering.group import Group, Partition
 
 
 def await_sums(origins: Sequence[Tensor]) -> Tensor:
-    """A ticket for `enter`. The summed gradients go to `origins`."""
+    """A ticket for `sync_in_backward`. The summed gradients go to `origins`."""
     ticket: Tensor = _Await.apply(*origins)  # type: ignore[no-untyped-call]
     return ticket
 
 
-def enter(
+def sync_in_backward(
     ticket: Tensor, tensors: Sequence[Tensor], partitions: Sequence[Partition], groups: Sequence[Group]
 ) -> Sequence[Tensor]:
     """A single tensor may have been gathered from its origin along the first groups, as `partitions` say."""
     if not ticket.requires_grad:
         return tensors
-    results: Sequence[Tensor] = _Enter.apply(ticket, list(tensors), partitions, groups)  # type: ignore[no-untyped-call]
+    results: Sequence[Tensor] = _SyncInBackward.apply(ticket, list(tensors), partitions, groups)  # type: ignore[no-untyped-call]
     return results
 
 
@@ -47,7 +47,7 @@ class _Await(torch.autograd.Function):
         return tuple(sums.get(index) for index in range(context.count))
 
 
-class _Enter(torch.autograd.Function):
+class _SyncInBackward(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, ticket: Tensor, tensors: list[Tensor], partitions: Any, groups: Any) -> Any:
         context.set_materialize_grads(False)

@@ -12,7 +12,7 @@ from meshwright.lowering.randomness import SEED
 from meshwright.lowering.rank_graph import RankGraph, Segment, nested
 from meshwright.lowering.recompute import joined
 from meshwright.planning import mutations
-from meshwright.planning.placed_graph import Choice, PlacedGraph, entering_axes
+from meshwright.planning.placed_graph import Choice, PlacedGraph, grad_sync_axes
 from meshwright.planning.reshards import is_gathered_again
 from meshwright.planning.saved_tensors import recomputed
 from meshwright.sharding.layout import (
@@ -27,7 +27,7 @@ from meshwright.sharding.layout import (
 )
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.op import DEVICE, Constant, Items, Op, Value, resolve
-from meshwright.sharding.redistribute import Holdings, Step
+from meshwright.sharding.redistribute import ReshardCache, Step
 from meshwright.sharding.rules import rule_for
 from meshwright.sharding.sizes import Size, product
 
@@ -108,7 +108,7 @@ class _Lowering:
         self.learning = set(placed.graph.needs_gradient)
         self._mesh, self._at, self._graph, self._seeded = mesh, mesh.coordinates(rank), placed.graph, seeded
         self._layouts = dict(placed.layouts)
-        self._holdings = Holdings(placed.graph.written)
+        self._reshards = ReshardCache(placed.graph.written)
         self._copies: dict[tuple[str, Layout], Value] = {}
         self._entered: dict[tuple[Value, tuple[int, ...]], Value] = {}
         self._gathered: dict[str, _Gathered] = {}
@@ -129,7 +129,7 @@ class _Lowering:
         self._layouts[value.name] = whole
 
     def as_layout(self, value: Value, target: Layout) -> Value:
-        for step in self._holdings.obtain(value.name, self._layouts, target):
+        for step in self._reshards.obtain(value.name, self._layouts, target):
             result = self._copy_of(self.local(value, step.after))
             source = self._held(value, step.before)
             self._step(step, source, result)
@@ -149,11 +149,11 @@ class _Lowering:
         inputs = [self.as_layout(value, layout) for value, layout in zip(op.inputs, choice, strict=False)]
         learning = self._graph.needs_gradient
         if choice and is_absent(choice[0], self._at):
-            learners = [
+            grad_inputs = [
                 local for local, value in zip(inputs, op.inputs, strict=True) if value.name in learning
             ]
             for result in op.results:
-                self._nothing(self.local(result, choice[0]), learners if result.name in learning else [])
+                self._nothing(self.local(result, choice[0]), grad_inputs if result.name in learning else [])
             return
         viewed = {
             v: self._viewed[local.name]
@@ -165,7 +165,7 @@ class _Lowering:
                 if (
                     value.name in self._summed
                     and slot not in op.aliased
-                    and (axes := entering_axes(choice, slot))
+                    and (axes := grad_sync_axes(choice, slot))
                 ):
                     inputs[slot] = self._enter(inputs[slot], axes)
         start = len(self.ops)
@@ -203,12 +203,14 @@ class _Lowering:
             self.ops.append(_as_view(op.with_inputs(inputs)))
             return
         rule, learning = rule_for(op), self._graph.needs_gradient
-        learners = [local for local, value in zip(inputs, op.inputs, strict=True) if value.name in learning]
+        grad_inputs = [
+            local for local, value in zip(inputs, op.inputs, strict=True) if value.name in learning
+        ]
         # A bias counts once in a sum over the ranks.
         if any(placement == PARTIAL and index for placement, index in zip(choice[-1], self._at, strict=True)):
             for slot in rule.added:
                 inputs[slot] = self._nothing(
-                    inputs[slot], [inputs[slot]] if inputs[slot] in learners else [], rename=True
+                    inputs[slot], [inputs[slot]] if inputs[slot] in grad_inputs else [], rename=True
                 )
         results = tuple(
             self.local(value, layout) for value, layout in zip(op.results, choice[len(inputs) :], strict=True)
@@ -229,7 +231,7 @@ class _Lowering:
         # Operators misbehave on empty shards. Their results are empty too, or a sum of no terms.
         if 0 in shares and not rule.sums_itself:
             for result, whole in zip(results, op.results, strict=True):
-                self._nothing(result, learners if whole.name in learning else [])
+                self._nothing(result, grad_inputs if whole.name in learning else [])
             return
         local = _as_view(rule.localize(local, op, offset) if rule.localize else local)
         if rule.sums_itself:

@@ -18,7 +18,7 @@ from meshwright.capture.graph import Graph
 from meshwright.lowering.gather_queue import Gather, Schedule, Slot
 from meshwright.lowering.group import Group, Partition, extents
 from meshwright.lowering.rank_graph import RankGraph
-from meshwright.planning.prefetch import block_bytes, is_cast, reaches
+from meshwright.planning.prefetch import block_bytes, is_cast, prefetch_depths
 from meshwright.sharding.op import Items, Op, Value, from_name
 
 _QUEUES = Value("gathers:queues", (), "bool")
@@ -53,7 +53,7 @@ def prefetching(own: RankGraph, whole: Graph, groups: Sequence[Group]) -> RankGr
         if outer.target == "local.recomputed":
             backward[:0] = uses
         elif outer.target == "local.regathering":
-            backward[:0] = [use for use in _loans_of(outer) if use.axis in axes]
+            backward[:0] = [use for use in _regathers_of(outer) if use.axis in axes]
     if not forward:
         return own
 
@@ -66,11 +66,11 @@ def prefetching(own: RankGraph, whole: Graph, groups: Sequence[Group]) -> RankGr
         for is_backward, every in ((False, forward), (True, backward)):
             uses = [use for use in every if use.axis == axis]
             gathers = []
-            for index, (use, reach) in enumerate(
-                zip(uses, reaches([use.size for use in uses], budget), strict=True)
+            for index, (use, depth) in enumerate(
+                zip(uses, prefetch_depths([use.size for use in uses], budget), strict=True)
             ):
                 slots[id(use.op)][is_backward, use.position] = (len(passes), index)
-                gathers.append(Gather(use.partition, reach, places.get(use.parameter), use.casts))
+                gathers.append(Gather(use.partition, depth, places.get(use.parameter), use.casts))
             passes.append((axis, gathers))
 
     ops = [_rewritten(op, slots) for op in own.ops]
@@ -99,7 +99,7 @@ def _gather_of(op: Op, makers: dict[str, Op], parameters: set[str]) -> _Use | No
     return _Use(op, 0, op.get("axis"), partition, size, source, tuple(casts))
 
 
-def _loans_of(op: Op) -> Iterator[_Use]:
+def _regathers_of(op: Op) -> Iterator[_Use]:
     """Of a route along several axes, only the first gather can start ahead."""
     for position, (shard, ((axis, partition), *_)) in enumerate(
         zip(op.get("shards"), op.get("routes"), strict=True)

@@ -29,6 +29,6 @@ def _recomputed(ops: list[Op], results: list[Value], learning: Collection[str]) 
         if any(value.name in reached for value in op.results):
             reached.update(value.name for value in op.inputs if value.name in learning)
     whole = nested("local.recomputed", ops, results)
-    learns: Any = tuple(value.name in reached for value in whole.tensors)
+    needs_grad: Any = tuple(value.name in reached for value in whole.tensors)
     draws = any(op.is_random for op in ops)
-    return whole.with_args(learns=learns, draws=draws, device=DEVICE)
+    return whole.with_args(needs_grad=needs_grad, draws=draws, device=DEVICE)

@@ -39,28 +39,30 @@ def regathering(
     """
     if not torch.is_grad_enabled():
         return body(*tensors)
-    loans = [_Loan(shard, route, groups) for shard, route in zip(shards, routes, strict=True)]
-    for loan, slot in zip(loans, slots, strict=False):  # there are none without a queue
+    weights = [_RegatheredWeight(shard, route, groups) for shard, route in zip(shards, routes, strict=True)]
+    for weight, slot in zip(weights, slots, strict=False):  # there are none without a queue
         if slot:
-            loan.join(queues[slot[0]], slot[1])
+            weight.join(queues[slot[0]], slot[1])
     by_memory = {
-        (each.untyped_storage().data_ptr(), each.dtype): loan
-        for each, loan in zip(wholes, loans, strict=True)
+        (each.untyped_storage().data_ptr(), each.dtype): weight
+        for each, weight in zip(wholes, weights, strict=True)
     }
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        loan = by_memory.get((tensor.untyped_storage().data_ptr(), tensor.dtype)) if tensor.numel() else None
-        return loan.lend(tensor) if loan else Unchanged(tensor)
+        weight = (
+            by_memory.get((tensor.untyped_storage().data_ptr(), tensor.dtype)) if tensor.numel() else None
+        )
+        return weight.lend(tensor) if weight else Unchanged(tensor)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
         results = body(*tensors)
     for result in results:
-        for loan in loans if result.grad_fn else ():
-            result.grad_fn.register_prehook(loan.recall)  # type: ignore[union-attr]
+        for weight in weights if result.grad_fn else ():
+            result.grad_fn.register_prehook(weight.recall)  # type: ignore[union-attr]
     return results
 
 
-class _Loan:
+class _RegatheredWeight:
     def __init__(self, shard: Tensor, route: Gathers, groups: Sequence[Group]) -> None:
         self._shard, self._route, self._groups = Unchanged(shard), route, groups
         self._whole: Tensor | None = None
@@ -94,19 +96,19 @@ class _Loan:
 def recomputed(
     body: Body,
     tensors: Sequence[Tensor],
-    learns: Sequence[bool],
+    needs_grad: Sequence[bool],
     draws: bool,
     device: torch.device,
     *more: Any,
 ) -> Sequence[Tensor]:
-    """`learns` says for each input, then each result, whether a gradient can pass through it.
+    """`needs_grad` says for each input, then each result, whether a gradient can pass through it.
 
     `body` takes `more` after the tensors.
     """
-    inputs = [each if flag else each.detach() for each, flag in zip(tensors, learns, strict=False)]
+    inputs = [each if flag else each.detach() for each, flag in zip(tensors, needs_grad, strict=False)]
     how = (
         lambda *tensors: body(*tensors, *more),
-        learns[len(inputs) :],
+        needs_grad[len(inputs) :],
         device,
         random_state(device) if draws else None,
     )
@@ -117,12 +119,12 @@ def recomputed(
 class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, how: Any, *inputs: Tensor) -> Any:
-        context.how = body, learns, _, _ = how
+        context.how = body, needs_grad, _, _ = how
         context.set_materialize_grads(False)
         context.save_for_backward(*inputs)
         results = tuple(each.detach() for each in body(*inputs))
         context.mark_non_differentiable(
-            *(each for each, flag in zip(results, learns, strict=True) if not flag)
+            *(each for each, flag in zip(results, needs_grad, strict=True) if not flag)
         )
         return results
 

@@ -10,7 +10,7 @@ from meshwright.capture.cleanup import without_unused
 from meshwright.lowering.localize import localize
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.planning.microbatches import Division
-from meshwright.planning.placed_graph import Choice, PlacedGraph, entering_axes
+from meshwright.planning.placed_graph import Choice, PlacedGraph, grad_sync_axes
 from meshwright.planning.stages import stages_of, unstaged
 from meshwright.sharding.layout import local_shape, replicated
 from meshwright.sharding.mesh import Mesh
@@ -89,8 +89,8 @@ def lower_stages(
     for value in graph.parameters if axis is not None else ():
         owner = placed.sources[value.name][axis or 0]
         if any(stage % parts != owner for stage in users.get(value, ())):
-            learns = any((value.name, stage) in flows for stage in users[value])
-            shared.append(Shared(local(value), owner if isinstance(owner, int) else None, learns))
+            needs_grad = any((value.name, stage) in flows for stage in users[value])
+            shared.append(Shared(local(value), owner if isinstance(owner, int) else None, needs_grad))
     parameters = {value.name for value in graph.parameters}
     mine = {value.name for value, stages in users.items() if any(each % parts == position for each in stages)}
     lent = {each.value.name for each in shared}
@@ -106,12 +106,12 @@ def lower_stages(
             value: None for value in inputs if value.name not in makers and value.name not in parameters
         }
         outputs = [v for v, stages in users.items() if makers.get(v.name) == stage and stages - {stage}]
-        learners = {name for name, each in flows if each == stage} | (graph.trainable & held)
+        grad_inputs = {name for name, each in flows if each == stage} | (graph.trainable & held)
         part = body.with_graph(
             steps[stage],
             inputs=tuple(inputs),
             outputs=(*outputs, *[loss] * (makers[loss.name] == stage)),
-            trainable=frozenset(learners - {name for name, each in makers.items() if each == stage}),
+            trainable=frozenset(grad_inputs - {name for name, each in makers.items() if each == stage}),
         ).replace(sources=layouts)
         wanted = [*(layouts[value.name] for value in outputs), whole]
         names[stage] = [*(value.name for value in outputs), loss.name]
@@ -134,7 +134,7 @@ def _plain_sums(body: PlacedGraph) -> dict[str, tuple[int, ...]]:
         for slot, value in enumerate(op.inputs):
             if value.name in ways:
                 is_stored = choice[slot] == body.sources[value.name]
-                ways[value.name].add(entering_axes(choice, slot) if is_stored else ())
+                ways[value.name].add(grad_sync_axes(choice, slot) if is_stored else ())
     return {name: min(axes) for name, axes in ways.items() if len(axes) == 1 and all(axes)}
 
 

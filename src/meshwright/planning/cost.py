@@ -113,10 +113,10 @@ class Costs:
             forward = max(forward, packing + self._arithmetic_seconds(rule, choice))
         seconds = forward = self.operator_seconds + forward
         if any(value.name in learning for value in op.results):
-            learners = [slot for slot, value in enumerate(op.inputs) if value.name in learning]
-            seconds += forward * (min(_BACKWARD, len({*factors} & {*learners})) if factors else _BACKWARD)
+            grad_inputs = [slot for slot, value in enumerate(op.inputs) if value.name in learning]
+            seconds += forward * (min(_BACKWARD, len({*factors} & {*grad_inputs})) if factors else _BACKWARD)
             # What is read only in part, as a table is, still gets a gradient of its whole size.
-            picked = [slot for slot in learners if slots and slot not in slots]
+            picked = [slot for slot in grad_inputs if slots and slot not in slots]
             seconds += sum(sizes[slot] for slot in picked) / self._bandwidth
         return seconds + (2 * self._latency * len(splits(choice[0])) if rule.sums_itself else 0)
 

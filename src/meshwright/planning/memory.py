@@ -131,15 +131,15 @@ class _Timeline:
         graph, end = self._graph, self.end
         for value in graph.sources():
             self._hold("activations" if value in graph.inputs else "weights", value, 0, end)
-        learners = [value for value in graph.parameters if value.name in graph.trainable]
-        for value in learners:
+        grad_inputs = [value for value in graph.parameters if value.name in graph.trainable]
+        for value in grad_inputs:
             moment = self._back(self._uses.get(value.name, 0))
             if self._overlap.microbatches > 1:  # a new gradient is added to the one that stays
                 self._hold("activations", value, moment, moment)
             self._hold("gradients", value, 0 if self._overlap.microbatches > 1 else moment, end)
             self._hold("optimizer state", value, 0, end, _ADAM_MOMENTS)
-        if learners:
-            sizes = [self._costs.bytes_by_rank(each, self._placed.sources[each.name]) for each in learners]
+        if grad_inputs:
+            sizes = [self._costs.bytes_by_rank(each, self._placed.sources[each.name]) for each in grad_inputs]
             self.spans.append(_Span("activations", None, np.max(sizes, axis=0), end, end, _ADAM_TEMPORARIES))
 
     def _add_results(self) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright.planning.placed_graph import Choice, PlacedGraph
-from meshwright.planning.stages import pipeline_axis, weighted
+from meshwright.planning.stages import depends_on_weights, pipeline_axis
 from meshwright.sharding.layout import PARTIAL, REPLICATED, Placement, Split
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.op import Items, Op, Value
@@ -57,8 +57,8 @@ def divide(placed: PlacedGraph, mesh: Mesh) -> Division | None:
     )
     if axis is None and count == 1:
         return None
-    flags = weighted(graph)
-    prelude = [op for op, is_weighted in zip(graph.ops, flags, strict=True) if not is_weighted]
+    flags = depends_on_weights(graph)
+    prelude = [op for op, is_dependent in zip(graph.ops, flags, strict=True) if not is_dependent]
     body = list(itertools.compress(placed.steps(), flags))
     try:
         _require_separable(placed, flags)
@@ -78,17 +78,17 @@ def divide(placed: PlacedGraph, mesh: Mesh) -> Division | None:
 
 def _require_separable(placed: PlacedGraph, flags: list[bool]) -> None:
     graph, has_read = placed.graph, False
-    for op, is_weighted in zip(graph.ops, flags, strict=True):
+    for op, is_dependent in zip(graph.ops, flags, strict=True):
         if op.gives_size:
             raise _Obstacle(op, "gives a size that depends on a tensor's values")
-        if is_weighted and op.is_random and not op.draws:
+        if is_dependent and op.is_random and not op.draws:
             raise _Obstacle(op, "draws random numbers for the whole batch")
         writes = op.has_side_effects and any(value.name in graph.written for value in op.tensors)
-        if writes and (is_weighted or has_read):
+        if writes and (is_dependent or has_read):
             raise _Obstacle(op, "writes in place to a tensor that is used elsewhere")
         if any(value.name in graph.trainable for value in op.inputs if value in graph.inputs):
             raise _Obstacle(op, "takes an input that needs a gradient")
-        has_read |= is_weighted and any(value.name in graph.written for value in op.inputs)
+        has_read |= is_dependent and any(value.name in graph.written for value in op.inputs)
 
 
 class _Rows:

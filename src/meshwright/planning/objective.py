@@ -51,7 +51,7 @@ class Strategies:
         return True
 
 
-class Microseconds:
+class StepTimeObjective:
     """A step's time. What a strategy asks for is enforced by a penalty, so that it yields where it must."""
 
     def __init__(self, space: SearchSpace, costs: Costs, strategies: Sequence[str], graph: Graph) -> None:
@@ -81,7 +81,7 @@ class Microseconds:
         elif node.is_buffer:  # users read buffers, so sparing each rank the taking of its part is not enough
             seconds = 2 * self._costs.operator_seconds * len(split_axes)
         elif node.is_parameter:
-            seconds = self._costs.update_seconds(node.tensors[0], choice[0]) * node.learns
+            seconds = self._costs.update_seconds(node.tensors[0], choice[0]) * node.needs_grad
             seconds += (
                 _PADDING * self._costs.padding_seconds(node.tensors[0], choice[0]) if node.is_blocked else 0
             )
@@ -91,7 +91,7 @@ class Microseconds:
 
     def of_step(self, flow: Flow, step: Step) -> float:
         seconds = self._costs.step_seconds(flow.value, step)
-        if flow.learns and (backward := transposed(step)):
+        if flow.needs_grad and (backward := transposed(step)):
             seconds += self._costs.step_seconds(flow.value, backward)
         if self._train and flow.is_weight and step.kind == "all-gather":
             seconds *= 2  # again for the backward pass

@@ -116,7 +116,7 @@ def with_placement(layout: Layout, axis: int, placement: Placement) -> Layout:
     return (*layout[:axis], placement, *layout[axis + 1 :])
 
 
-def entering_axes(choice: Choice, slot: int) -> tuple[int, ...]:
+def grad_sync_axes(choice: Choice, slot: int) -> tuple[int, ...]:
     """The axes along which an input is whole and the work on it is split, so that its gradient is a sum."""
     axes = {axis for layout in choice for axis, _ in splits(layout)}
     return tuple(axis for axis in sorted(axes) if choice[slot][axis] == REPLICATED)

@@ -142,7 +142,7 @@ class Planner:
     def _setting(self, call: Arguments, searched: PlacedGraph | None, part: str) -> Setting:
         return Setting(
             searched.on(self.mesh) if searched else self.mesh,
-            call.learns,
+            call.needs_grad,
             {} if part else self.options.pins,
             {each.name: each.shape for each in searched.split_weights()} if searched else None,
             spreads_batch=self.options.train and self.mesh.size > 1,

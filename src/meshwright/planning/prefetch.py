@@ -52,9 +52,11 @@ def gathered_ahead(
         backward.sort(key=lambda use: -use[1])
         for uses in ([(move, move.position) for move in forward], backward):
             started = 0
-            for (_, now), reach in zip(uses, reaches([sizes[move] for move, _ in uses], budget), strict=True):
-                yield from ((move, now, then) for move, then in uses[started + 1 : reach + 1] if then != now)
-                started = reach
+            for (_, now), depth in zip(
+                uses, prefetch_depths([sizes[move] for move, _ in uses], budget), strict=True
+            ):
+                yield from ((move, now, then) for move, then in uses[started + 1 : depth + 1] if then != now)
+                started = depth
 
 
 def block_bytes(weights: Mapping[str, int]) -> int:
@@ -67,7 +69,7 @@ def block_bytes(weights: Mapping[str, int]) -> int:
     return max((min(total, _MOST_WEIGHTS * largest[block]) for block, total in totals.items()), default=0)
 
 
-def reaches(sizes: Sequence[int], budget: int) -> list[int]:
+def prefetch_depths(sizes: Sequence[int], budget: int) -> list[int]:
     """For each gather in order of use, the last one that has been started when it is used.
 
     Those that are ahead take at most `budget` bytes together, or are a single one.

@@ -21,7 +21,7 @@ from meshwright.planning.stages import refuse_batch_norm, staged, stages_of, uns
 from meshwright.sharding.cut import Cut
 from meshwright.sharding.layout import PARTIAL, REPLICATED, Layout, Split, replicated
 from meshwright.sharding.op import Op
-from meshwright.sharding.redistribute import Holdings, route
+from meshwright.sharding.redistribute import ReshardCache, route
 from meshwright.sharding.rule import Rule, Strategy
 from meshwright.sharding.rules import rule_for
 
@@ -79,7 +79,7 @@ def _propagate(
 ) -> PlacedGraph:
     """`homes` has the layouts of written memory. Operators on any other may run as if they made copies."""
     models = dict(zip(_roles(searched.graph.ops), searched.steps(), strict=True))
-    layouts, holdings, choices = {**sources, **homes}, Holdings(graph.written), []
+    layouts, reshards, choices = {**sources, **homes}, ReshardCache(graph.written), []
     settled, state = set(homes), homes.keys() & sources.keys()
     for role, op in zip(_roles(graph.ops), graph.ops, strict=True):
         model = models.get(role)
@@ -94,10 +94,10 @@ def _propagate(
         aliases = {op.tensors[slot].name for slot in op.aliased}
         state |= aliases if aliases & state else set()
         choice = _choose(
-            rule_for(op), layouts, holdings, fixed, state, model[1] if model else None, communicates, costs
+            rule_for(op), layouts, reshards, fixed, state, model[1] if model else None, communicates, costs
         )
         for value, layout in zip(op.inputs, choice, strict=False):
-            holdings.obtain(value.name, layouts, layout)
+            reshards.obtain(value.name, layouts, layout)
         layouts.update(zip((value.name for value in op.results), choice[len(op.inputs) :], strict=True))
         choices.append(choice)
     return PlacedGraph(graph, sources, tuple(choices), searched.proportions, (), searched.execution)
@@ -106,7 +106,7 @@ def _propagate(
 def _choose(
     rule: Rule,
     layouts: dict[str, Layout],
-    holdings: Holdings,
+    reshards: ReshardCache,
     fixed: Mapping[int, Layout],
     state: Container[str],
     model: Choice | None,
@@ -122,7 +122,7 @@ def _choose(
         held = [
             (slot, layout[axis])
             for slot, value in enumerate(inputs)
-            for layout in holdings.layouts(value.name, layouts)
+            for layout in reshards.layouts(value.name, layouts)
         ]
         held += [(slot, layout[axis]) for slot, layout in fixed.items()]
         found = [*imitations[axis : axis + 1], rule.whole(), *(rule.following(*each) for each in held)]
@@ -144,7 +144,7 @@ def _choose(
         moves = [
             (value, step)
             for value, layout in zip(inputs, choice, strict=False)
-            for step in holdings.steps(value.name, layouts, layout)
+            for step in reshards.steps(value.name, layouts, layout)
             if step.communicates
         ]
         return (

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from meshwright.capture.graph import Graph
 from meshwright.planning.cost import gradient_sums, transposed
-from meshwright.planning.placed_graph import PlacedGraph, entering_axes, gathered_outputs
+from meshwright.planning.placed_graph import PlacedGraph, gathered_outputs, grad_sync_axes
 from meshwright.planning.saved_tensors import saved_by
 from meshwright.sharding.layout import Layout, replicated
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.op import Op, Value
-from meshwright.sharding.redistribute import Holdings, Step
+from meshwright.sharding.redistribute import ReshardCache, Step
 
 
 class Reshard(NamedTuple):
@@ -26,21 +26,21 @@ class Reshard(NamedTuple):
 
 
 def moves(placed: PlacedGraph, mesh: Mesh) -> Iterator[Reshard]:
-    graph, holdings, summed = placed.graph, Holdings(placed.graph.written), set()
+    graph, reshards, summed = placed.graph, ReshardCache(placed.graph.written), set()
     arrivals: dict[tuple[str, Layout], tuple[Step, ...]] = {}
     uses = [
-        (index, value, choice[slot], entering_axes(choice, slot) if graph.train else ())
+        (index, value, choice[slot], grad_sync_axes(choice, slot) if graph.train else ())
         for index, (op, choice) in enumerate(placed.steps())
         for slot, value in enumerate(op.inputs)
     ]
     uses += [(len(graph.ops), value, replicated(mesh), ()) for value in gathered_outputs(graph)]
     for index, value, layout, axes in uses:
-        learns = value.name in graph.needs_gradient
-        steps = holdings.obtain(value.name, placed.layouts, layout)
+        needs_grad = value.name in graph.needs_gradient
+        steps = reshards.obtain(value.name, placed.layouts, layout)
         for step in steps:
             yield Reshard(value, step, index)
             arrivals[value.name, step.after] = (*arrivals.get((value.name, step.before), ()), step)
-            if learns and (backward := transposed(step)):
+            if needs_grad and (backward := transposed(step)):
                 yield Reshard(value, backward, index, is_backward=True)
         arrival = arrivals.get((value.name, layout), ())
         if index < len(graph.ops) and graph.train and is_gathered_again(graph, graph.ops[index], value):
@@ -49,7 +49,7 @@ def moves(placed: PlacedGraph, mesh: Mesh) -> Iterator[Reshard]:
                 for step in arrival
                 if step.kind == "all-gather"
             )
-        for step in gradient_sums(arrival, layout, axes) if learns else ():
+        for step in gradient_sums(arrival, layout, axes) if needs_grad else ():
             if (value.name, step) not in summed:
                 summed.add((value.name, step))
                 yield Reshard(value, step, index, is_backward=True)

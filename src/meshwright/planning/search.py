@@ -15,7 +15,7 @@ from meshwright.errors import PlanError
 from meshwright.planning.cost import Costs
 from meshwright.planning.memory import Usage, usage
 from meshwright.planning.mutations import tied
-from meshwright.planning.objective import Microseconds, Propagation, Strategies
+from meshwright.planning.objective import Propagation, StepTimeObjective, Strategies
 from meshwright.planning.options import Options
 from meshwright.planning.placed_graph import Choice, PlacedGraph
 from meshwright.planning.search_space import Node, SearchSpace
@@ -92,7 +92,7 @@ class _Search:
         self._stages, self._strategies = stages, options.strategies_on(timing.mesh)
         self._graph, self._space, self._sizing, self._options = graph, space, sizing, options
         prices = (
-            Microseconds(space, timing, self._strategies, graph)
+            StepTimeObjective(space, timing, self._strategies, graph)
             if options.search
             else Propagation(space, timing)
         )

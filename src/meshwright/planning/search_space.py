@@ -36,7 +36,7 @@ class Node:
     is_parameter: bool = False
     """It is a weight whose layout is to be chosen."""
     is_buffer: bool = False
-    learns: bool = False
+    needs_grad: bool = False
     """It has a part in the backward pass."""
     is_blocked: bool = False
     annotation: Annotation | None = None
@@ -66,7 +66,7 @@ class Flow:
     uses: tuple[Port, ...]
     is_weight: bool
     """It derives from weights alone."""
-    learns: bool
+    needs_grad: bool
 
     @property
     def value(self) -> Value:
@@ -104,7 +104,7 @@ class SearchSpace:
             node = self.of_source[value.name] = self._node(
                 (key, annotation, value.name in learning), (value,)
             )
-            node.is_parameter, node.annotation, node.learns = free, annotation, value.name in learning
+            node.is_parameter, node.annotation, node.needs_grad = free, annotation, value.name in learning
             node.choices = [] if free else [(given[value.name],)]
             node.is_blocked, node.is_buffer = value.name in blocked, value.name in buffers
             made[value.name] = (node, 0)
@@ -116,7 +116,7 @@ class SearchSpace:
             node = self._node((self._pattern(op.module), form, occurrences[op.module, form]), op.tensors)
             node.rule = node.rule or rule_for(op)
             node.annotation = op.annotation
-            node.learns = any(value.name in learning for value in op.results)
+            node.needs_grad = any(value.name in learning for value in op.results)
             self.of_op.append(node)
             for slot, value in enumerate(op.inputs):
                 uses[value.name].append((node, slot))
@@ -132,7 +132,7 @@ class SearchSpace:
                 made[name],
                 tuple(dict.fromkeys(ports)),
                 is_weight=name in graph.weightlike,
-                learns=name in learning,
+                needs_grad=name in learning,
             )
             for name, ports in uses.items()
         )

@@ -12,7 +12,7 @@ import numpy as np
 
 from meshwright.planning.cost import gradient_sums
 from meshwright.planning.objective import Objective
-from meshwright.planning.placed_graph import Choice, entering_axes
+from meshwright.planning.placed_graph import Choice, grad_sync_axes
 from meshwright.planning.search_space import Flow, Node, Port, SearchSpace
 from meshwright.sharding.layout import Layout, is_whole
 from meshwright.sharding.redistribute import Step, route
@@ -91,11 +91,11 @@ class Problem:
         self._rows.append((dict.fromkeys(picks, 1.0), 1, 1))
         return picks
 
-    def _by_layout(self, port: Port, learns: bool) -> dict[_End, dict[int, float]]:
+    def _by_layout(self, port: Port, needs_grad: bool) -> dict[_End, dict[int, float]]:
         node, slot = port
         picks: dict[_End, dict[int, float]] = defaultdict(dict)
         for pick, choice in zip(self._picks[node], node.choices, strict=True):
-            picks[choice[slot], entering_axes(choice, slot) if learns else ()][pick] = -1.0
+            picks[choice[slot], grad_sync_axes(choice, slot) if needs_grad else ()][pick] = -1.0
         return picks
 
     def _add_flow(self, flow: Flow, count: int) -> None:
@@ -103,7 +103,10 @@ class Problem:
         prices: dict[Step, float] = {}
         shared: dict[Step, int] = {}
         for use in flow.uses:
-            leaving, arriving = self._by_layout(flow.source, learns=False), self._by_layout(use, flow.learns)
+            leaving, arriving = (
+                self._by_layout(flow.source, needs_grad=False),
+                self._by_layout(use, flow.needs_grad),
+            )
             needs: list[tuple[int, Sequence[Step]]] = []
             for source in leaving:
                 for target in self._targets(flow, use, source[0], arriving):

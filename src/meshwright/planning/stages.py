@@ -20,7 +20,7 @@ from meshwright.sharding.redistribute import Step
 from meshwright.sharding.rules import rule_for
 
 
-def weighted(graph: Graph) -> list[bool]:
+def depends_on_weights(graph: Graph) -> list[bool]:
     """For each operator, whether it depends on a parameter. Every stage computes the others itself."""
     names, flags = {value.name for value in graph.parameters}, []
     for op in graph.ops:
@@ -32,7 +32,7 @@ def weighted(graph: Graph) -> list[bool]:
 def balanced(graph: Graph, costs: Costs, axis: int, chunks: int, by_memory: bool) -> list[int]:
     """A stage for each operator, so that the slowest stage is as quick, or the fullest as empty, as any."""
     whole, parts, ops = replicated(costs.mesh), costs.mesh.shape[axis], graph.ops
-    flags, unseen = weighted(graph), {value.name for value in graph.parameters}
+    flags, unseen = depends_on_weights(graph), {value.name for value in graph.parameters}
     last_use = {value.name: index for index, op in enumerate(ops) for value in op.inputs}
     loads, changes, firsts = np.zeros(len(ops)), np.zeros(len(ops) + 1), []
     for index, op in itertools.compress(enumerate(ops), flags):
@@ -82,9 +82,11 @@ def staged(placed: PlacedGraph, stages: Sequence[int], parts: int, moves_weights
     assert axis is not None
     sources = dict(placed.sources)
     free = {value.name for value in graph.parameters if value.ndim and moves_weights} - graph.written
-    for (op, choice), stage, is_weighted in zip(placed.steps(), stages, weighted(graph), strict=True):
+    for (op, choice), stage, is_dependent in zip(
+        placed.steps(), stages, depends_on_weights(graph), strict=True
+    ):
         chunk, owner = divmod(stage, parts)
-        if is_weighted and rule_for(op).following(0, owner):
+        if is_dependent and rule_for(op).following(0, owner):
             op, choice = op.replace(chunk=chunk), tuple(with_placement(each, axis, owner) for each in choice)
             for name in free.intersection(value.name for value in op.inputs):
                 sources[name] = with_placement(sources[name], axis, owner)

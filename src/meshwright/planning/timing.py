@@ -36,8 +36,8 @@ def timing(placed: PlacedGraph, costs: Costs) -> Timing:
     passes = [(costs, 1)]
     if graph.batch and overlap.microbatches > 1:
         passes = [(costs.resized(graph.batch, rows), n) for rows, n in Counter(overlap.rows).items()]
-    learners = {value.name: value for value in graph.parameters if value.name in graph.trainable}
-    seconds, unseen = [], set(learners)
+    grad_inputs = {value.name: value for value in graph.parameters if value.name in graph.trainable}
+    seconds, unseen = [], set(grad_inputs)
     for index, (op, choice) in enumerate(placed.steps()):
         rule = rule_for(op)
         taken = sum(n * each.compute_seconds(rule, choice, graph.needs_gradient) for each, n in passes)
@@ -45,7 +45,7 @@ def timing(placed: PlacedGraph, costs: Costs) -> Timing:
             taken += sum(n * each.compute_seconds(rule, choice) for each, n in passes)
         for name in (value.name for value in op.inputs if value.name in unseen):
             unseen.remove(name)
-            taken += costs.accumulation_seconds(learners[name], placed.sources[name]) * (
+            taken += costs.accumulation_seconds(grad_inputs[name], placed.sources[name]) * (
                 overlap.microbatches - 1
             )
         seconds.append(taken)
@@ -62,7 +62,7 @@ def timing(placed: PlacedGraph, costs: Costs) -> Timing:
 
     # Stages update their weights at the same time, so the step waits for the fullest.
     updates = np.zeros(costs.mesh.size)
-    for name, value in learners.items():
+    for name, value in grad_inputs.items():
         layout = placed.sources[name]
         updates += costs.update_seconds(value, layout) * (costs.bytes_by_rank(value, layout) > 0)
     timed = [(move, of_move(move)) for move in moves(placed, costs.mesh)]

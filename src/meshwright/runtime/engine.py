@@ -132,7 +132,7 @@ class Engine:
         """Between pieces state is whole, since the Python around them may compute with it."""
         state = replace(self.config.state, classes=()) if self.world.lock.is_in_pieces else self.config.state
         call = Arguments(args, kwargs, state, self.world.device.type)
-        call.learns = call.is_grad_enabled and (
+        call.needs_grad = call.is_grad_enabled and (
             self.trains or any(each.requires_grad for each in call.tensors)
         )
         return call

@@ -26,7 +26,6 @@ from meshwright.capture.recorder import current_recorder
 from meshwright.distributed.collective_lock import is_in_backward
 from meshwright.errors import ShardingError
 from meshwright.runtime.gathered_weights import GatheredWeights, current_gathered
-from meshwright.runtime.shard_norms import refuse_total_norm
 from meshwright.runtime.shard_ops import CrossesShards, shard_of_result
 from meshwright.torch_compat import tree_leaves
 from meshwright.weights.shard import Shard, shard_in, shard_of_state
@@ -38,7 +37,6 @@ _OURS = (f"{Path(__file__).parents[1]}{os.sep}", "<meshwright")
 _SAFETENSORS = f"{os.sep}safetensors{os.sep}"
 _FACTS = """dtype device ndim dim layout requires_grad is_leaf is_cuda is_cpu is_meta is_sparse is_nested
     is_complex is_floating_point is_inference element_size itemsize _version get_device __hash__"""
-_NORMS = (torch.linalg.vector_norm.__name__, torch_compat.foreach_norm.__name__)
 _SAME_FOR_WHOLE = frozenset(_FACTS.split())
 _plain = torch_compat.without_subclass_overrides
 
@@ -50,8 +48,6 @@ class ShardTensor(torch.Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.__name__
         name = function.__self__.__name__ if name == "__get__" else name
-        if name in _NORMS and torch_compat.is_in_total_norm():
-            refuse_total_norm(tree_leaves(args))
         if not (name in _SAME_FOR_WHOLE or torch.compiler.is_compiling()):
             if wholes := current_gathered():
                 return wholes.call(function, name, args, kwargs)

@@ -22,10 +22,10 @@ from meshwright.runtime.dispatch import holds_shards
 from meshwright.runtime.engine import Engine, EngineConfig
 from meshwright.runtime.guards import optimizers
 from meshwright.runtime.guards.original_model import OriginalModelGuard
+from meshwright.runtime.guards.total_norm import guard_clipping
 from meshwright.runtime.load_shards import load_shards
 from meshwright.runtime.module import SplitModule, install
 from meshwright.runtime.save_pretrained import SavesPart
-from meshwright.runtime.shard_norms import guard_clipping
 from meshwright.sharding.mesh import Mesh
 from meshwright.support.progress import SILENT, Progress
 from meshwright.weights.names import named_weights

@@ -86,13 +86,19 @@ class DistOp:
                 raise ShardingError(f"{self.name} ({self.line}), tensor {tensor.name}: {fault}.")
         for axis, name in enumerate(self.mesh.names):
             stated = [_stated(each, axis) for each in (*self.inputs, *self.outputs)]
+            strategies = list(self._strategies(axis))
+            if len(stated) != len(strategies[0]):
+                raise ShardingError(
+                    f"{self.name} ({self.line}): it has {len(stated)} tensors, and the operator has "
+                    f"{len(strategies[0])}."
+                )
             misfits = [
                 [
                     each
                     for each, want, have in zip((*self.inputs, *self.outputs), strategy, stated, strict=True)
                     if have not in (None, _outline(want))
                 ]
-                for strategy in self._strategies(axis)
+                for strategy in strategies
             ]
             if closest := min(misfits, key=len):
                 raise ShardingError(

@@ -92,7 +92,7 @@ def _axes_to_change(source: Layout, target: Layout) -> list[int]:
     return sorted(changing)
 
 
-class Holdings:
+class ReshardCache:
     """The layouts in which each value is at hand, so that no collective is run twice."""
 
     def __init__(self, written: Collection[str]) -> None:

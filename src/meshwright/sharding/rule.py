@@ -164,7 +164,7 @@ def labelled(
     return Rule(op, tuple(factors), **facts)
 
 
-def written(op: Op, equation: str, *, summed: str = "", **facts: Any) -> Rule:
+def from_equation(op: Op, equation: str, *, summed: str = "", **facts: Any) -> Rule:
     """A rule from text such as `"... k, n k -> ... n"` or `"b s (h d) -> b s h d"`.
 
     `...` is the dims that broadcast against each other, and `_` a dim that stays whole. Operands beyond

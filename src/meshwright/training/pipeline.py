@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from meshwright import torch_compat
-from meshwright.distributed.process_group import Alone
+from meshwright.distributed.process_group import SingleRankGroup
 from meshwright.lowering.grad_buckets import BUCKET_BYTES
 from meshwright.lowering.group import Group, Parcel, part
 from meshwright.lowering.randomness import SEED, mixed
@@ -30,7 +30,7 @@ from meshwright.training.pipeline_schedule import Action, rounds
 class Pipeline:
     def __init__(self, placed: PlacedGraph, division: Division, builder: ProgramBuilder) -> None:
         axis, self.placed, self.division, self.builder = pipeline_axis(placed), placed, division, builder
-        self.group: Group = Alone() if axis is None else builder.groups[axis]
+        self.group: Group = SingleRankGroup() if axis is None else builder.groups[axis]
         self.stages = stages = lower_stages(placed, division, axis, builder.mesh, builder.rank, builder.seeds)
         self.weights = builder.weights()
         self.prelude = builder.build(stages.prelude, placed.graph, self.weights)
@@ -206,10 +206,10 @@ class _Step:
             pairs.append((loss, torch.full_like(loss, weight * self._scale)))
         pairs = [pair for pair in pairs if pair[0].requires_grad]
         torch.autograd.backward([each for each, _ in pairs], [gradient for _, gradient in pairs])
-        learners = {name: each for name, each in inputs.items() if each.requires_grad}
+        grad_inputs = {name: each for name, each in inputs.items() if each.requires_grad}
         return {
             name: torch.zeros_like(each) if each.grad is None else each.grad
-            for name, each in learners.items()
+            for name, each in grad_inputs.items()
         }
 
     def _take(self, link: Link, microbatch: int, is_backward: bool) -> Tensor:

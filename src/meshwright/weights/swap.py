@@ -31,13 +31,13 @@ def share_memory(
         shards[name] = view.copy_(shards[name])
 
 
-def replace_weights(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor], learns: bool) -> None:
+def replace_weights(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor], needs_grad: bool) -> None:
     """Each weight stays the object that it was, with its attributes and in the lists that hold it."""
     others: dict[int, Any] = {}
     for name, old in named_weights(module).items():
         new, is_parameter = tensors[name], isinstance(old, torch.nn.Parameter)
-        attributes = vars(old) | ({LEARNED: True} if old.requires_grad and not learns else {})
-        new = torch.nn.Parameter(new, learns and old.requires_grad) if is_parameter else new
+        attributes = vars(old) | ({LEARNED: True} if old.requires_grad and not needs_grad else {})
+        new = torch.nn.Parameter(new, needs_grad and old.requires_grad) if is_parameter else new
         if is_wrapper(old) or is_wrapper(new):
             others[id(old)] = new
         elif new is not old:

@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 import meshwright as mw
 from meshwright.distributed.init import current_job
-from meshwright.distributed.process_group import BackendGroup
+from meshwright.distributed.process_group import C10dGroup
 from tests.accelerator import standin
 from tests.accelerator.case import Skip, case
 from tests.distributed import cases
@@ -15,7 +15,7 @@ def group_of(order=1):
     """A single rank goes through the library too, so that one card is enough to try its calls."""
     world = current_job()
     if world.size == 1:
-        return BackendGroup(dist.group.WORLD, [0], world.collectives.dtypes)
+        return C10dGroup(dist.group.WORLD, [0], world.collectives.dtypes)
     return world.groups(mw.Mesh.of(list(range(world.size))[::order], ["x"]))[0]
 
 

@@ -24,7 +24,7 @@ import msgspec
 import torch
 
 from meshwright import torch_compat
-from meshwright.backends.inductor.partition import Form
+from meshwright.backends.inductor.partition import CanonicalSubgraph
 from meshwright.capture.patching import replaced
 from meshwright.capture.symbolic import Symbols
 from meshwright.lowering.codegen import generate
@@ -77,9 +77,11 @@ class Compiled:
     was_cached: bool
 
 
-def obtain(form: Form, values: Sequence[int], learns: Sequence[bool], device: torch.device) -> Compiled:
-    """Code for the form at these values of its symbols. `learns` says which inputs need a gradient."""
-    key = repr((form.digest(), tuple(learns), _toolchain(device), _switches()))
+def obtain(
+    form: CanonicalSubgraph, values: Sequence[int], needs_grad: Sequence[bool], device: torch.device
+) -> Compiled:
+    """Code for the form at these values of its symbols. `needs_grad` says which inputs need a gradient."""
+    key = repr((form.digest(), tuple(needs_grad), _toolchain(device), _switches()))
 
     def attempt(entry: cache.Entry) -> Compiled:
         stored = msgspec.msgpack.decode(entry.read() or b"\x90", type=list[_Stored])
@@ -87,7 +89,7 @@ def obtain(form: Form, values: Sequence[int], learns: Sequence[bool], device: to
             if each.domain.holds(values):
                 with contextlib.suppress(Exception):  # Inductor's own files are gone or damaged
                     return Compiled(each.domain, _load(each), was_cached=True)
-        made = _compile(form, values, learns, device)
+        made = _compile(form, values, needs_grad, device)
         compiled = Compiled(made.domain, _load(made), was_cached=False)
         others = [each for each in stored if not each.domain.holds(values)]
         entry.write(msgspec.msgpack.encode([*others, made][-_MOST_KEPT:]))
@@ -118,7 +120,9 @@ def _unloadable_binary(error: BaseException | None) -> Path | None:
     )
 
 
-def _compile(form: Form, values: Sequence[int], learns: Sequence[bool], device: torch.device) -> _Stored:
+def _compile(
+    form: CanonicalSubgraph, values: Sequence[int], needs_grad: Sequence[bool], device: torch.device
+) -> _Stored:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     program = generate(form.graph, range(form.symbol_count), {}, (), device)
@@ -137,7 +141,7 @@ def _compile(form: Form, values: Sequence[int], learns: Sequence[bool], device: 
     mode = torch_compat.FakeTensorMode(shape_env=symbols.env)
     # Code from one of torch's own caches would come with guards that were recorded elsewhere.
     tag = os.urandom(8).hex()
-    with torch.set_grad_enabled(any(learns)), _tagged(tag):
+    with torch.set_grad_enabled(any(needs_grad)), _tagged(tag):
         with mode:
             tensors = [
                 torch.empty(
@@ -146,7 +150,7 @@ def _compile(form: Form, values: Sequence[int], learns: Sequence[bool], device: 
                     device=device,
                     requires_grad=flag,
                 )
-                for value, flag in zip(form.graph.inputs, learns, strict=True)
+                for value, flag in zip(form.graph.inputs, needs_grad, strict=True)
             ]
             arguments = [*sizes.values(), *tensors]
             # Left to make its own fakes, it would keep some guards in an environment of its own.

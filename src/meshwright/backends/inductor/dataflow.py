@@ -34,7 +34,7 @@ def without_annotations(graph: RankGraph) -> RankGraph:
     return dataclasses.replace(graph, ops=ops, outputs=outputs)
 
 
-def may_learn(graph: RankGraph, sources: Collection[str]) -> set[str]:
+def may_need_grad(graph: RankGraph, sources: Collection[str]) -> set[str]:
     """The values that depend on `sources` through floats, leaving aside what is written in place."""
     names = set(sources)
     for op in graph.ops if names else ():

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 
-def keeping_absence(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def preserve_none_grads(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
+) -> Sequence[Tensor]:
     """Calls `function`. If none of its results gets a gradient, none of `inputs` does."""
     is_reached = [True]
 
@@ -24,8 +26,8 @@ def keeping_absence(function: Callable[..., Sequence[Tensor]], inputs: Sequence[
 
 
 def _through(on_backward: Callable[..., Any], tensors: Sequence[Tensor]) -> list[Tensor]:
-    learners = [each for each in tensors if each.requires_grad]
-    passed = iter(_Gate.apply(on_backward, *learners) if learners else ())  # type: ignore[no-untyped-call]
+    grad_inputs = [each for each in tensors if each.requires_grad]
+    passed = iter(_Gate.apply(on_backward, *grad_inputs) if grad_inputs else ())  # type: ignore[no-untyped-call]
     return [next(passed) if each.requires_grad else each for each in tensors]
 
 

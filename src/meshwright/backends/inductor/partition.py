@@ -48,7 +48,7 @@ class Subgraph:
 
 
 @dataclass(frozen=True)
-class Form:
+class CanonicalSubgraph:
     """A subgraph without its names, so that those of equal layers are equal. Its sizes are polynomials."""
 
     graph: RankGraph
@@ -88,7 +88,7 @@ def subgraphs(graph: RankGraph, learning: set[str]) -> list[Subgraph]:
     return found
 
 
-def form_of(subgraph: Subgraph) -> tuple[Form, list[Size]]:
+def canonical_of(subgraph: Subgraph) -> tuple[CanonicalSubgraph, list[Size]]:
     """Also what each of the form's symbols stands for."""
     names: dict[str, str] = {}
     atoms: dict[Size, Symbol] = {}
@@ -109,7 +109,9 @@ def form_of(subgraph: Subgraph) -> tuple[Form, list[Size]]:
         for op in subgraph.graph.ops
     ]
     graph = RankGraph(inputs, ops, tuple(map(visit, subgraph.graph.outputs)))
-    return Form(graph, frozenset(names[name] for name in subgraph.cut_off), len(atoms)), list(atoms)
+    return CanonicalSubgraph(graph, frozenset(names[name] for name in subgraph.cut_off), len(atoms)), list(
+        atoms
+    )
 
 
 def _runs(ops: list[Op], ends: dict[str, int]) -> Iterator[tuple[bool, list[Op]]]:

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 import torch
 
 from meshwright.backends.inductor import compiler
-from meshwright.backends.inductor.dataflow import may_learn, without_annotations
-from meshwright.backends.inductor.none_grads import keeping_absence
-from meshwright.backends.inductor.partition import Form, Subgraph, form_of, subgraphs
+from meshwright.backends.inductor.dataflow import may_need_grad, without_annotations
+from meshwright.backends.inductor.none_grads import preserve_none_grads
+from meshwright.backends.inductor.partition import CanonicalSubgraph, Subgraph, canonical_of, subgraphs
 from meshwright.lowering.codegen import Program, generate
 from meshwright.lowering.group import Group
 from meshwright.lowering.rank_graph import RankGraph
@@ -48,8 +48,8 @@ def compile_program(
         return plain
 
     @functools.cache
-    def schedule(learners: frozenset[str]) -> _Schedule:
-        return _Schedule(without_annotations(graph), learners, weights, groups, device)
+    def schedule(grad_inputs: frozenset[str]) -> _Schedule:
+        return _Schedule(without_annotations(graph), grad_inputs, weights, groups, device)
 
     def run(inputs: Sequence[torch.Tensor], sizes: Sizes) -> list[Any]:
         given = {value.name: tensor for value, tensor in zip(graph.inputs, inputs, strict=True)}
@@ -89,13 +89,13 @@ class _Schedule:
     def __init__(
         self,
         graph: RankGraph,
-        learners: Collection[str],
+        grad_inputs: Collection[str],
         weights: Mapping[str, torch.Tensor],
         groups: Sequence[Group],
         device: torch.device,
     ) -> None:
         self._outputs, self._weights = graph.outputs, weights
-        parts = subgraphs(graph, may_learn(graph, learners))
+        parts = subgraphs(graph, may_need_grad(graph, grad_inputs))
         last_use = {value.name: index for index, part in enumerate(parts) for value in part.graph.inputs}
         last_use |= {output.name: -1 for output in graph.outputs if isinstance(output, Value)}
         versions: dict[str, _Versions] = {}
@@ -124,7 +124,7 @@ class _Schedule:
 def _compiled(
     subgraph: Subgraph, plain: Callable[[], Program], shared: dict[str, _Versions], device: torch.device
 ) -> _Run:
-    form, atoms = form_of(subgraph)
+    form, atoms = canonical_of(subgraph)
     versions = shared.setdefault(form.digest(), _Versions(form, device))
     needs = list(dict.fromkeys(need for op in subgraph.graph.ops for need in op.needs))
     dtypes = [from_name(value.dtype) for value in subgraph.graph.inputs]
@@ -138,16 +138,16 @@ def _compiled(
             return plain().run(inputs, sizes)
         if ordered and not all(inputs[index].is_contiguous() for index in ordered):
             return plain().run(inputs, sizes)
-        tensors, learns = [each.contiguous() for each in inputs], (False,) * len(inputs)
+        tensors, needs_grad = [each.contiguous() for each in inputs], (False,) * len(inputs)
         if torch.is_grad_enabled():
             if any(inputs[index].requires_grad for index in constant):  # as after a write into a buffer
                 return plain().run(inputs, sizes)
             tensors = [each.detach() if cut else each for each, cut in zip(tensors, is_cut_off, strict=True)]
-            learns = tuple(each.requires_grad for each in tensors)
+            needs_grad = tuple(each.requires_grad for each in tensors)
         values = tuple([evaluate(atom, sizes) for atom in atoms])
-        function = versions.find(values, learns)
-        if function and any(learns):
-            return keeping_absence(functools.partial(function, *values), tensors)
+        function = versions.find(values, needs_grad)
+        if function and any(needs_grad):
+            return preserve_none_grads(functools.partial(function, *values), tensors)
         return function(*values, *tensors) if function else plain().run(inputs, sizes)
 
     return run
@@ -156,35 +156,35 @@ def _compiled(
 class _Versions:
     """The code for one form, by the sizes that it serves and the inputs that need a gradient."""
 
-    def __init__(self, form: Form, device: torch.device) -> None:
+    def __init__(self, form: CanonicalSubgraph, device: torch.device) -> None:
         self._form, self._device = form, device
         self._known: list[tuple[tuple[bool, ...], compiler.Compiled]] = []
         self._latest: tuple[object, Callable[..., Any] | None] = (None, None)
         self._has_given_up = False
 
-    def find(self, values: tuple[Any, ...], learns: tuple[bool, ...]) -> Callable[..., Any] | None:
+    def find(self, values: tuple[Any, ...], needs_grad: tuple[bool, ...]) -> Callable[..., Any] | None:
         """None where the subgraph has to run uncompiled."""
         if any(type(value) is not int for value in values):  # a number that `item()` read
             return None
         latest = self._latest
-        if latest[0] != (values, learns):
-            fits = (each for flags, each in self._known if flags == learns and each.domain.holds(values))
-            found = next(fits, None) or self._add(values, learns)
-            latest = self._latest = ((values, learns), found.run if found else None)
+        if latest[0] != (values, needs_grad):
+            fits = (each for flags, each in self._known if flags == needs_grad and each.domain.holds(values))
+            found = next(fits, None) or self._add(values, needs_grad)
+            latest = self._latest = ((values, needs_grad), found.run if found else None)
         return latest[1]
 
-    def _add(self, values: tuple[int, ...], learns: tuple[bool, ...]) -> compiler.Compiled | None:
+    def _add(self, values: tuple[int, ...], needs_grad: tuple[bool, ...]) -> compiler.Compiled | None:
         if self._has_given_up:
             return None
         if len(self._known) == _MOST_VERSIONS:
             self._give_up(f"it has needed new code for {_MOST_VERSIONS} sizes")
             return None
         try:
-            found = compiler.obtain(self._form, values, learns, self._device)
+            found = compiler.obtain(self._form, values, needs_grad, self._device)
         except Exception as error:
             self._give_up(f"{reason_of(error)}. `meshwright kernels build` reports every such part")
             return None
-        self._known.append((learns, found))
+        self._known.append((needs_grad, found))
         return found
 
     def _give_up(self, reason: str) -> None:

@@ -27,7 +27,7 @@ class Changes(NamedTuple):
 
 class _Report(NamedTuple):
     mode: int
-    learns: int
+    needs_grad: int
     shapes: int
     places: int
     host_values: int
@@ -48,14 +48,14 @@ class ConsistencyCheck:
         if world.size == 1:
             return changes
         self._unchecked, digest = None, InputDigest(call, transfers)
-        own = _Report(call.mode, call.learns, digest.of_shapes, digest.of_places, digest.of_host_values)
+        own = _Report(call.mode, call.needs_grad, digest.of_shapes, digest.of_places, digest.of_host_values)
         changes = changes._replace(is_observed=is_observed(), has_threads=world.lock.has_threads)
         everyone = world.sync_call(title, *own, *changes)
         reports = [_Report(*each[: len(own)]) for each in everyone]
         changes = Changes(*map(any, zip(*(each[len(own) :] for each in everyone), strict=True)))
         world.lock.is_shared_somewhere = changes.has_threads
         for rank, report in enumerate(reports):
-            if (report.mode, report.learns) != (reports[0].mode, reports[0].learns):
+            if (report.mode, report.needs_grad) != (reports[0].mode, reports[0].needs_grad):
                 raise RankError(
                     f"Rank {rank} differs from rank 0 in train() and eval(), in frozen parameters or in "
                     f"no_grad. Make the same calls on every rank.{_THREADS * changes.has_threads}"

@@ -15,7 +15,7 @@ from meshwright.capture.call import Arguments
 from meshwright.capture.graph import Graph
 from meshwright.capture.pytree import Builder, Flattener
 from meshwright.errors import ShardingError
-from meshwright.lowering.grad_sync import await_sums, enter
+from meshwright.lowering.grad_sync import await_sums, sync_in_backward
 from meshwright.planning.batch_dims import inputs_by_rows
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.local_inputs import padding
@@ -143,7 +143,7 @@ class LocalCalls:
 
     def _own_rows(self, tensor: torch.Tensor, batch: LocalBatch) -> torch.Tensor:
         groups = [self._engine.groups[axis] for axis in self._axes]
-        whole = enter(await_sums([tensor]), [tensor], (), groups)[0]
+        whole = sync_in_backward(await_sums([tensor]), [tensor], (), groups)[0]
         return _warning_of_own_loss(whole[batch.rows_of(batch.index)])
 
 

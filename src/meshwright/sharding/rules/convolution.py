@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from meshwright.sharding.op import Op
-from meshwright.sharding.rule import Rule, labelled, written
+from meshwright.sharding.rule import Rule, from_equation, labelled
 from meshwright.sharding.rules.reductions import along
 from meshwright.sharding.rules.registry import rule
 from meshwright.sharding.sizes import Size, product, quotient
@@ -17,13 +17,15 @@ def convolution(op: Op) -> Rule:
     groups = op.get("groups", 1)
     if groups == 1:
         equation = f"{batch} i {space}, o i {space}, o -> {batch} o {space}"
-        return written(op, equation, summed="i", added=range(2, len(op.inputs)), multiply_adds=multiply_adds)
+        return from_equation(
+            op, equation, summed="i", added=range(2, len(op.inputs)), multiply_adds=multiply_adds
+        )
 
     def own_groups(local: Op, whole: Op, offset: Callable[[int, int], Size]) -> Op:
         return local.with_args(groups=quotient(local.inputs[0].shape[len(batch)], weight.shape[1]))
 
     equation = f"{batch} (g i) {space}, (g o) _ {space}, (g o) -> {batch} (g o) {space}"
-    return written(op, equation, sizes={"g": groups}, multiply_adds=multiply_adds, localize=own_groups)
+    return from_equation(op, equation, sizes={"g": groups}, multiply_adds=multiply_adds, localize=own_groups)
 
 
 @rule(" ".join(f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_avg") for n in (1, 2, 3)))
@@ -35,7 +37,7 @@ def pool(op: Op) -> Rule:
 def batch_norm(op: Op) -> Rule:
     if op.get("training"):
         return Rule(op)
-    return written(op, "b c ..., c, c, c, c -> b c ...")
+    return from_equation(op, "b c ..., c, c, c, c -> b c ...")
 
 
 @rule("feature_dropout feature_alpha_dropout")

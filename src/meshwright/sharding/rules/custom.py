@@ -10,7 +10,7 @@ from typing import Any
 from meshwright import torch_compat
 from meshwright.errors import ShardingError
 from meshwright.sharding.op import Op, Value, resolve
-from meshwright.sharding.rule import Rule, written
+from meshwright.sharding.rule import Rule, from_equation
 from meshwright.sharding.rules.registry import RULES
 
 USERS_RULES: dict[str, tuple[str | Callable[..., str], str | None]] = {}
@@ -47,7 +47,7 @@ def register_rule(op: Any, rule: str | Callable[..., str], *, summed: str | None
                 f"{name} ({called.line}) takes {len(called.inputs)} tensors and returns "
                 f"{len(called.results)}, but its rule is {text!r}. Give one operand for each."
             )
-        return written(called, text, summed=summed or "")
+        return from_equation(called, text, summed=summed or "")
 
     RULES[name], USERS_RULES[name] = make, (rule, summed)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from meshwright.sharding.op import Op, Value
-from meshwright.sharding.rule import Label, Rule, labelled, trailing, written
+from meshwright.sharding.rule import Label, Rule, from_equation, labelled, trailing
 from meshwright.sharding.rules.registry import rule
 from meshwright.sharding.sizes import Size
 
@@ -18,7 +18,7 @@ def embedding(op: Op) -> Rule:
     if op.get("sparse"):  # its gradient stays sparse only where no sum over the ranks is needed
         ids = [None] * op.inputs[1].ndim
         return labelled(op, [[None, "d"], ids, [*ids, "d"]], **facts)
-    return written(op, "v d, ... -> ... d", summed="v", contiguous_sum=True, **facts)
+    return from_equation(op, "v d, ... -> ... d", summed="v", contiguous_sum=True, **facts)
 
 
 def _own_rows(local: Op, whole: Op, offset: Callable[[int, int], Size]) -> Op:

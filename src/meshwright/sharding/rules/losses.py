@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from meshwright.sharding.op import Op
-from meshwright.sharding.rule import Rule, written
+from meshwright.sharding.rule import Rule, from_equation
 from meshwright.sharding.rules.elementwise import elementwise
 from meshwright.sharding.rules.registry import rule
 from meshwright.sharding.sizes import Size
@@ -32,8 +32,8 @@ def class_loss(op: Op) -> Rule:
     if op.get("reduction") != 0 or op.get("weight") or not scores.ndim == target.ndim + 1 >= 2:
         return Rule(op)
     if scores.ndim > 2 or op.get("label_smoothing") or op.kind != "aten.cross_entropy_loss":
-        return written(op, "n _ ..., n ... -> n ...")
-    found = written(
+        return from_equation(op, "n _ ..., n ... -> n ...")
+    found = from_equation(
         op, "n v, n -> n", summed="v", contiguous_sum=True, multiply_adds=0, localize=_own_classes
     )
     return replace(found, sums_itself=True)

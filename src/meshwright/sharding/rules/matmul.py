@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from meshwright.sharding.op import Op, from_name
-from meshwright.sharding.rule import Label, Rule, labelled, trailing, written
+from meshwright.sharding.rule import Label, Rule, from_equation, labelled, trailing
 from meshwright.sharding.rules.registry import rule
 from meshwright.sharding.sizes import product
 
@@ -12,7 +12,7 @@ from meshwright.sharding.sizes import product
 def linear(op: Op) -> Rule:
     if op.inputs[1].ndim != 2 or any(bias.ndim != 1 for bias in op.inputs[2:]):
         return Rule(op)
-    return written(op, "... k, n k, n -> ... n", summed="k", added=range(2, len(op.inputs)))
+    return from_equation(op, "... k, n k, n -> ... n", summed="k", added=range(2, len(op.inputs)))
 
 
 @rule("mm.default bmm.default matmul mv dot")
@@ -20,7 +20,7 @@ def matmul(op: Op) -> Rule:
     rows, columns = ("... m" if op.inputs[0].ndim > 1 else ""), ("n" if op.inputs[1].ndim > 1 else "")
     right = "... k n" if columns else "k"
     result = f"{rows or ('...' if columns else '')} {columns}"
-    return written(op, f"{rows} k, {right} -> {result}", summed="k")
+    return from_equation(op, f"{rows} k, {right} -> {result}", summed="k")
 
 
 @rule("addmm.default baddbmm.default")
@@ -33,7 +33,7 @@ def addmm(op: Op) -> Rule:
 @rule("linalg_solve_triangular.default")
 def solve_triangular(op: Op) -> Rule:
     size = op.inputs[0].shape[-1]
-    return written(op, "... _ _, ... _ _ -> ... _ _", multiply_adds=product(*op.results[0].shape, size))
+    return from_equation(op, "... _ _, ... _ _ -> ... _ _", multiply_adds=product(*op.results[0].shape, size))
 
 
 @rule("einsum")
@@ -58,6 +58,8 @@ def grouped_matmul(op: Op) -> Rule:
         return Rule(op)
     # The kernel needs rows that are a multiple of 16 bytes long, so that is the unit.
     unit = 16 // from_name(op.inputs[1].dtype).itemsize
-    found = written(op, "_ (k a), _ (k a) (n b), _ -> _ (n b)", summed="k", sizes={"a": unit, "b": unit})
+    found = from_equation(
+        op, "_ (k a), _ (k a) (n b), _ -> _ (n b)", summed="k", sizes={"a": unit, "b": unit}
+    )
     factors = tuple(factor for factor in found.factors if factor.members[0].within.outer == 1)
     return replace(found, factors=factors, multiply_adds=product(*op.inputs[0].shape, op.results[0].shape[1]))

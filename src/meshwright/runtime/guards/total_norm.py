@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -13,17 +13,8 @@ from meshwright.errors import ShardingError
 from meshwright.weights.shard import shard_in
 
 
-def refuse_total_norm(tensors: Iterable[object]) -> None:
-    for shard in filter(None, map(shard_in, tensors)):
-        raise ShardingError(
-            f"torch's norm would count only this rank's shard of {shard.name}. Use "
-            "meshwright.clip_grad_norm_(model, max_norm)."
-        )
-
-
 @functools.cache
 def guard_clipping() -> None:
-    """Covers `clip_grad_norm_`. `ShardTensor` notices a direct call of `get_total_norm` by itself."""
     torch_compat.wrap_total_norm(_refusing_shards)
 
 
@@ -31,7 +22,11 @@ def _refusing_shards(total_norm: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(total_norm)
     def checked(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-        refuse_total_norm(tensors)
+        for shard in filter(None, map(shard_in, tensors)):
+            raise ShardingError(
+                f"torch's norm would count only this rank's shard of {shard.name}. Use "
+                "meshwright.clip_grad_norm_(model, max_norm)."
+            )
         return total_norm(tensors, *args, **kwargs)
 
     return checked
