@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import meshwright as mw
 
 BATCH, TOKENS, ROUNDS = 4, 128, 5
+SAME_LIBRARY = f"{race.ONE_PROCESS}, without oneDNN"
 
 
 def stepper(model, splits_batch=False):
@@ -70,16 +71,20 @@ PEERS = {
     race.THEIR_TP: lambda name: stepper(race.their_tensor_parallel(name)),
     race.THEIR_COMPILED: lambda name: stepper(race.compiled(race.their_tensor_parallel(name))),
 }
+FOR_ANY_MODEL = ("DDP", "FSDP2", race.ONE_PROCESS)
 
 
 def worker(name, peer):
     least = None
-    if peer == race.ONE_PROCESS:
+    if peer == SAME_LIBRARY:  # what splitting itself gains, where our matmuls would go to a faster library
+        torch.backends.mkldnn.enabled, peer = False, race.ONE_PROCESS
+    elif peer == race.ONE_PROCESS:
         least = 6 * BATCH * TOKENS * race.multiplied_weights(name) / race.limits()[1]
     losses, seconds = race.take_turns({race.OURS: stepper(ours(name)), peer: PEERS[peer](name)}, ROUNDS)
     for each in losses.values():
         torch.testing.assert_close(each, losses[race.OURS], rtol=1e-3, atol=0)
-    race.report(f"Training step, {BATCH} x {TOKENS}", seconds, least)
+    title = f"Training step, {BATCH} x {TOKENS}{'' if torch.backends.mkldnn.enabled else ', without oneDNN'}"
+    race.report(title, seconds, least)
 
 
 if __name__ == "__main__":
@@ -87,6 +92,5 @@ if __name__ == "__main__":
         race.main(__file__, worker)
     else:
         with contextlib.nullcontext(sys.argv[1]) if sys.argv[1:] else race.race_model() as model:
-            for label in PEERS:
-                if race.is_race(model) or not label.startswith(race.THEIR_TP):
-                    race.launch(__file__, 2, model, label)
+            for label in [*PEERS, SAME_LIBRARY] if race.is_race(model) else FOR_ANY_MODEL:
+                race.launch(__file__, 2, model, label)
