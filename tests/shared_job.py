@@ -12,6 +12,8 @@ import sys
 import time
 from pathlib import Path
 
+from meshwright.support.cache import write_atomically
+
 ROOT = Path(__file__).parents[1]
 _POLL_SECONDS = 0.02
 
@@ -54,7 +56,8 @@ class SharedJob:
             self._stop()
 
     def _order(self, order):
-        _write(self._folder / f"order-{(number := next(self._numbers))}", order)
+        number = next(self._numbers)
+        write_atomically(self._folder / f"order-{number}", json.dumps(order).encode())
         return number
 
     def _stop(self):
@@ -63,12 +66,6 @@ class SharedJob:
 
     def _output(self):
         return (self._folder / "output").read_text()
-
-
-def _write(path, data):
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(data))
-    partial.rename(path)
 
 
 def _serve(folder):
@@ -84,7 +81,7 @@ def _serve(folder):
             return
         module, name, arguments, is_last = order
         result = getattr(importlib.import_module(module), name)(*arguments)
-        _write(folder / f"answer-{number}-{mw.rank()}", result)
+        write_atomically(folder / f"answer-{number}-{mw.rank()}", json.dumps(result).encode())
         if is_last:
             os._exit(0)
 
