@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 from typing import Any
 
 import torch
@@ -13,18 +12,16 @@ from transformers.cache_utils import DynamicLayer
 
 from meshwright.capture.call import State
 from meshwright.capture.own_forward import own_forward
-from meshwright.distributed.world import WAIT_SECONDS
 from meshwright.errors import MeshwrightError
 from meshwright.hf import logit_pruning, sampling
-from meshwright.hf.adapter import Adapter
 from meshwright.hf.compat import CACHE_ARGUMENTS, GenerationBackports, cache_argument
 from meshwright.hf.context_length import check_length
+from meshwright.hf.fine_tuning import FineTuning
 from meshwright.hf.stopping import AgreedCriteria
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.graph_replay import NotReplayable
 from meshwright.runtime.local_inputs.batch import Call
 from meshwright.runtime.module import call_split, engine_of
-from meshwright.runtime.save_pretrained import SavesPretrained, export
 
 
 def _is_counter(owner: object, attribute: str) -> bool:
@@ -47,10 +44,9 @@ _UNSUPPORTED = {
 }
 
 
-class SplitPretrainedModel(GenerationBackports, SavesPretrained):
+class SplitPretrainedModel(GenerationBackports, FineTuning):
     config: Any
     generation_config: Any
-    _meshwright_adapter: Adapter | None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if args or _cache_in(kwargs) is None:
@@ -117,21 +113,6 @@ class SplitPretrainedModel(GenerationBackports, SavesPretrained):
 
     def _for_a_step(self, call: Call) -> Call:
         return with_cache(self, engine_of(self), tuple(call[0]), dict(call[1]))
-
-    def save_pretrained(
-        self,
-        save_directory: str | os.PathLike[str],
-        *args: Any,
-        timeout: float = WAIT_SECONDS,
-        **options: Any,
-    ) -> None:
-        """A folder that plain transformers loads; with an adapter, the adapter alone, for plain PEFT."""
-        adapter = self._meshwright_adapter
-        if adapter is None:
-            super().save_pretrained(save_directory, *args, timeout=timeout, **options)
-        else:
-            write = functools.partial(adapter.write, **options)
-            export(self, save_directory, timeout, write, adapter.names.__contains__)
 
 
 def with_cache(
