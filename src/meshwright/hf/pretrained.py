@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import warnings
-from collections.abc import Container
 from importlib.metadata import version
 from typing import Any
 
@@ -19,12 +17,11 @@ from meshwright.capture.fingerprint import installed_fingerprint
 from meshwright.distributed.init import current_job
 from meshwright.distributed.world import World
 from meshwright.errors import PlanError
-from meshwright.hf import meta_model, weight_mapping
-from meshwright.hf.adapter import Adapter
 from meshwright.hf.compat import CACHE, cache_argument, mask_without_padding
 from meshwright.hf.context_length import context_length
 from meshwright.hf.example_inputs import require_bounded, training_inputs
 from meshwright.hf.model import STATE, SplitPretrainedModel
+from meshwright.hf.reading import read_model, separate
 from meshwright.hf.repository import HUB_OPTIONS, Repository
 from meshwright.planning.options import Options
 from meshwright.runtime.engine import EngineConfig
@@ -32,14 +29,11 @@ from meshwright.runtime.local_inputs.batch import shard_of
 from meshwright.runtime.split import parse_options, planner_for, search_once, split
 from meshwright.sharding.mesh import Mesh
 from meshwright.support.progress import Progress
-from meshwright.weights import meta_init
-from meshwright.weights.sources import Source, from_rank_zero
+from meshwright.weights.sources import from_rank_zero
 
 _EXAMPLE_TOKENS = 4
 """Generating is mostly steps of few tokens, so the search minimises the time of a short call."""
 _DEFAULT_SEQ = 256
-_MODEL_SETTINGS = ("attn_implementation", "experts_implementation")
-_HEAD_SETTINGS = ("num_labels", "id2label", "label2id", "problem_type")
 
 
 def from_pretrained(
@@ -86,34 +80,23 @@ def load(
     for name, size in (("batch", batch), ("seq", seq)):
         if size is not None and (not isinstance(size, int) or size < 1):
             raise PlanError(f"{name}={size!r} is not a size. Use a whole number from 1 up.")
-    settings = {name: options.pop(name) for name in _MODEL_SETTINGS if name in options}
-    head = {name: options.pop(name) for name in _HEAD_SETTINGS if name in options}
+    options, arguments = separate(options)
     progress = Progress(shown and world.rank == 0)
-    has_bfloat16 = world.supports_bfloat16()
 
     mesh, parsed = parse_options(world, mesh, options)
     if not parsed.train:
         parsed = _for_generating(parsed)
 
-    def prepare() -> tuple[Any, dict[str, Source], Adapter | None]:
-        config = repository.config()
-        stored = repository.tensors()
-        chosen = meta_model.choose_dtype(dtype, config, stored, has_bfloat16)
-        for name, value in head.items():
-            setattr(config, name, value)
-        kind = model_class or (meta_model.saved_class(config) if parsed.train else None)
-        model = meta_model.build(repository, config, chosen, kind, **settings).train(parsed.train)
-        sources = weight_mapping.match(
-            model, stored, repository.name, parsed.train and model_class is not None
-        )
-        sources |= _new_head(world, model, sources)
-        if adapter is None:
-            return model, sources, None
-        lora = Adapter(model, adapter, parsed.train)
-        return lora.model, lora.sources(sources), lora
-
     with progress.stage(f"Reading {repository.name}"):
-        model, sources, lora = world.run_on_all(prepare)
+        model, sources, lora = read_model(
+            world,
+            repository,
+            trains=parsed.train,
+            dtype=dtype,
+            model_class=model_class,
+            adapter=adapter,
+            **arguments,
+        )
     key = _key(model) if world.rank == 0 else None
     planner = planner_for(world, model, mesh, parsed, device_type=dry_run_for, key=key)
     parts = shard_of(mesh, parsed.execution(mesh).data_axes or (), world.rank)[1]
@@ -143,19 +126,6 @@ def load(
     )
     type(model)._meshwright_adapter = lora
     return model
-
-
-def _new_head(world: World, model: Any, stored: Container[str]) -> dict[str, Source]:
-    """The parameters that the checkpoint lacks start as transformers would start them."""
-    sources = {}
-    for name, parameter in model.named_parameters():
-        if name not in stored:
-            path, _, own = name.rpartition(".")
-            (make,) = meta_init.initialized(model.get_submodule(path), model._init_weights, [own]).values()
-            sources[name] = from_rank_zero(parameter, make)
-    if sources and world.rank == 0:
-        warnings.warn(f"The checkpoint lacks {', '.join(sources)}, which start at random.", stacklevel=1)
-    return sources
 
 
 def _for_generating(options: Options) -> Options:
