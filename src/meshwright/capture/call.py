@@ -26,6 +26,8 @@ class State:
     is_counter: Callable[[object, str], bool] | None = None
     unread: tuple[str, ...] = ()
     """Attributes of the model that `forward` does not read, so that changing them needs no new capture."""
+    after_run: Callable[[Any], None] | None = None
+    """Gets each object that holds state, once a program has left this rank's shards in it."""
 
 
 class Arguments:
@@ -44,7 +46,7 @@ class Arguments:
         flat = Flattener(state.is_counter)
         self.tree = flat.describe([list(args), dict(sorted(kwargs.items()))])
         self.tensors: list[torch.Tensor] = flat.leaves
-        self.counters = flat.counters
+        self.counters, self.after_run = flat.counters, state.after_run
         self.objects = flat.objects
         self.holders = {
             i: flat.spans[i] for i, each in enumerate(flat.objects) if isinstance(each, state.classes)

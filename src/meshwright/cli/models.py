@@ -48,8 +48,8 @@ def load(
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from meshwright.hf import example_inputs
-    from meshwright.hf.model import STATE
     from meshwright.hf.repository import Repository
+    from meshwright.hf.state import STATE
 
     repository = Repository(os.path.expanduser(name), {}, trust_remote_code)
     build = example_inputs.to_verify if with_weights else example_inputs.to_plan

@@ -7,28 +7,20 @@ import inspect
 from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache, GenerationMixin
-from transformers.cache_utils import DynamicLayer
+from transformers import DynamicCache, GenerationMixin
 
-from meshwright.capture.call import State
 from meshwright.capture.own_forward import own_forward
 from meshwright.errors import MeshwrightError
 from meshwright.hf import logit_pruning, sampling
 from meshwright.hf.compat import CACHE_ARGUMENTS, GenerationBackports, cache_argument
 from meshwright.hf.context_length import check_length
 from meshwright.hf.fine_tuning import FineTuning
+from meshwright.hf.state import STATE as STATE
 from meshwright.hf.stopping import AgreedCriteria
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.graph_replay import NotReplayable
 from meshwright.runtime.local_inputs.batch import Call
 from meshwright.runtime.module import call_split, engine_of
-
-
-def _is_counter(owner: object, attribute: str) -> bool:
-    return attribute.startswith("cumulative_length")
-
-
-STATE = State((Cache,), _is_counter, unread=("generation_config",))
 
 _OWN_LOOP = "it brings a loop of its own, in which the ranks could come to differ"
 _UNSUPPORTED = {
@@ -52,10 +44,7 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
         if args or _cache_in(kwargs) is None:
             args, kwargs = with_cache(self, engine_of(self), args, kwargs)
         with logit_pruning.step(_cache_in(kwargs)):
-            result = call_split(self, (args, kwargs))
-        for name in CACHE_ARGUMENTS:
-            _count_empty_layers(kwargs.get(name))
-        return result
+            return call_split(self, (args, kwargs))
 
     def generate(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`. Every rank passes the same prompt; sampling follows rank 0's seed."""
@@ -139,23 +128,3 @@ def with_cache(
 
 def _cache_in(kwargs: dict[str, Any]) -> Any:
     return next((kwargs[name] for name in CACHE_ARGUMENTS if kwargs.get(name) is not None), None)
-
-
-def _count_empty_layers(cache: Any) -> None:
-    """transformers takes a layer with no elements for an unused one, but a rank may just hold no heads."""
-    for layer in getattr(cache, "layers", ()):
-        if isinstance(layer, DynamicLayer) and layer.keys is not None and layer.keys.ndim > 1:
-            method = type(layer).get_seq_length
-            if method is DynamicLayer.get_seq_length and layer.keys.numel() == 0:
-                layer.__class__ = _counting(type(layer))
-
-
-@functools.cache
-def _counting(kind: type) -> type:
-    """Under the same name, so that every rank describes its cache alike."""
-
-    def get_seq_length(self: Any) -> int:
-        return int(self.keys.shape[-2]) if self.is_initialized and self.keys.ndim > 1 else 0
-
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "_layer_type": None}
-    return type(kind.__name__, (kind,), names | {"get_seq_length": get_seq_length})

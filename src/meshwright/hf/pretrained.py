@@ -20,9 +20,10 @@ from meshwright.errors import PlanError
 from meshwright.hf.compat import CACHE, cache_argument, mask_without_padding
 from meshwright.hf.context_length import context_length
 from meshwright.hf.example_inputs import require_bounded, training_inputs
-from meshwright.hf.model import STATE, SplitPretrainedModel
+from meshwright.hf.model import SplitPretrainedModel
 from meshwright.hf.reading import read_model, separate
 from meshwright.hf.repository import HUB_OPTIONS, Repository
+from meshwright.hf.state import STATE
 from meshwright.planning.options import Options
 from meshwright.runtime.engine import EngineConfig
 from meshwright.runtime.local_inputs.batch import shard_of

@@ -78,6 +78,8 @@ class Variant:
             self._state_layouts = self._find_state_layouts(call, tree.leaves)
         for index, found in self._state_layouts.items():
             setattr(call.objects[index], LAYOUTS, found)
+            if call.after_run:
+                call.after_run(call.objects[index])
         return tree.build(self.graph.result)
 
     def step(
