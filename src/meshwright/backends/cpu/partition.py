@@ -119,9 +119,11 @@ def _counts(shape: Sequence[Any], batch: Symbol | None) -> list[int] | None:
         return [math.prod(shape)]
     if batch is None or any(symbol != batch for size in shape for symbol in symbols(size)):
         return None
-    return [
-        math.prod(evaluate(size, {batch.number: rows}) for size in shape) for rows in range(1, MOST_ROWS + 1)
-    ]
+    batches = range(1, MOST_ROWS + 1)
+    try:
+        return [math.prod(evaluate(size, {batch.number: rows}) for size in shape) for rows in batches]
+    except ZeroDivisionError:  # the graph serves no batch so small, as when rows are merged in fours
+        return None
 
 
 def _is_small(value: Value, batch: Symbol | None) -> bool:
