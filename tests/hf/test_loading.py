@@ -129,7 +129,7 @@ def add_remote_code(folder):
         (lambda f: (f / "config.json").unlink(), "not a folder with a config.json"),
         (lambda f: (f / "config.json").write_text("{"), "config.json of .* not valid JSON.*line 1"),
         (lambda f: configure(f, model_type="unheard"), "unheard"),
-        (lambda f: configure(f, model_type="t5", is_encoder_decoder=True), "not a causal language model"),
+        (lambda f: configure(f, model_type="t5", is_encoder_decoder=True), "do not match its config"),
         (
             lambda f: configure(f, intermediate_size=64),
             r"has shape \[100, 96\], and the config needs \[64, 96\]",

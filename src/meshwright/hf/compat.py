@@ -66,6 +66,7 @@ class GenerationBackports:
 def _has_usual_steps(model: Any, kwargs: dict[str, Any]) -> bool:
     """A model that prepares its own steps may count the tokens in the mask."""
     is_usual = all(getattr(type(model), name) is getattr(GenerationMixin, name) for name in _STEP_METHODS)
+    is_usual = is_usual and not model.config.is_encoder_decoder  # whose mask is the encoder's
     return is_usual and isinstance(kwargs.get(CACHE), Cache) and bool(kwargs.get("use_cache"))
 
 

@@ -14,6 +14,7 @@ from meshwright.devices.registry import vendor
 from meshwright.distributed.thread_world import run_ranks
 from meshwright.distributed.world import World
 from meshwright.hf import meta_model, pretrained
+from meshwright.hf.model_classes import likely_classes
 from meshwright.hf.repository import Repository
 from meshwright.kernels.dry_run import recording_programs
 from meshwright.kernels.programs import RankProgram
@@ -40,7 +41,8 @@ class ConfigOnly(Repository):
     """A model whose weights are never read, and need not exist."""
 
     def tensors(self) -> Any:
-        model = meta_model.build(self, self.config(), torch.float32, None)
+        config = self.config()
+        model = meta_model.build(self, config, torch.float32, likely_classes(config, self)[0])
         return {name: _Blank(parameter) for name, parameter in model.named_parameters()}
 
 

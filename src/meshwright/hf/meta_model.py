@@ -7,11 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, initialization
+from transformers import initialization
 from transformers.core_model_loading import build_glob_alternation
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from meshwright.errors import DeviceError, LoadError
 from meshwright.hf import load_errors
@@ -39,16 +37,6 @@ def choose_dtype(asked: Any, config: Any, tensors: Mapping[str, Source], has_bfl
 
 def build(repository: Repository, config: Any, dtype: torch.dtype, model_class: Any, **settings: Any) -> Any:
     """Building on `meta` would lose the buffers, such as rotary frequencies, that no checkpoint holds."""
-    if model_class is None:
-        is_remote = AutoModelForCausalLM.__name__ in (getattr(config, "auto_map", None) or {})
-        if not is_remote and (
-            config.is_encoder_decoder or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        ):
-            raise LoadError(
-                f"{repository.name} is a {config.model_type} model, not a causal language model. To call it "
-                "without generating, name its class: from_pretrained(..., model_class=...)."
-            )
-        model_class = AutoModelForCausalLM
     if hasattr(model_class, "from_config"):
         settings["trust_remote_code"] = repository.trust_remote_code
     make = getattr(model_class, "from_config", None) or model_class._from_config
@@ -66,14 +54,6 @@ def build(repository: Repository, config: Any, dtype: torch.dtype, model_class: 
         model.generation_config = repository.generation_config()
         model.generation_config.cache_implementation = None  # a choice of speed, which changes no token
     return model.eval()
-
-
-def saved_class(config: Any) -> Any:
-    """The class that a checkpoint was saved from, if it has a head other than a causal language model's."""
-    name = str(next(iter(config.architectures or ()), ""))
-    is_other = "For" in name and name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    is_causal = name.endswith("ForConditionalGeneration") and not config.is_encoder_decoder
-    return getattr(transformers, name, None) if is_other and not is_causal else None
 
 
 def _without_values(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache, GenerationConfig, GenerationMixin
 
 from meshwright.capture.own_forward import own_forward
 from meshwright.errors import MeshwrightError
@@ -21,6 +23,7 @@ from meshwright.runtime.engine import Engine
 from meshwright.runtime.graph_replay import NotReplayable
 from meshwright.runtime.local_inputs.batch import Call
 from meshwright.runtime.module import call_split, engine_of
+from meshwright.torch_compat import tree_leaves
 
 _OWN_LOOP = "it brings a loop of its own, in which the ranks could come to differ"
 _UNSUPPORTED = {
@@ -41,40 +44,38 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
     generation_config: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        engine = engine_of(self)
         if args or _cache_in(kwargs) is None:
-            args, kwargs = with_cache(self, engine_of(self), args, kwargs)
+            args, kwargs = with_cache(self, engine, args, kwargs)
+        if engine.is_trusted and engine.ran_as_written:  # and may have changed what the next graph reads
+            engine.check(engine.arguments((), {}))
         with logit_pruning.step(_cache_in(kwargs)):
             return call_split(self, (args, kwargs))
 
-    def generate(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """transformers' `generate`. Every rank passes the same prompt; sampling follows rank 0's seed."""
-        with engine_of(self).world.lock:
-            return self._generate(inputs, generation_config, *args, **kwargs)
-
-    def _generate(self, inputs: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        engine = engine_of(self)
-        if self.config.is_encoder_decoder:
-            raise MeshwrightError(
-                "generate() is for causal models: this model's encoder cannot be called alone."
-            )
-        for option, reason in _UNSUPPORTED.items():
-            value = kwargs.get(option, getattr(generation_config or self.generation_config, option, None))
-            if value not in (None, "dynamic", "hybrid"):
-                raise MeshwrightError(f"generate({option}=...) cannot be used with a split model: {reason}.")
-        tensors = {name: each for name, each in kwargs.items() if isinstance(each, torch.Tensor)}
-        engine.check(engine.arguments([inputs], tensors))
-        for prompt in (inputs, kwargs.get("input_ids"), kwargs.get("inputs_embeds")):
-            if prompt is not None:
-                check_length(self.config, prompt.shape[1])
-        device = engine.world.device
-        kwargs |= {name: tensor.to(device) for name, tensor in tensors.items()}
-        engine.world.align_random_state()
-        with engine.trusting():
-            inputs = None if inputs is None else inputs.to(device)
-            return super().generate(inputs, generation_config, *args, **kwargs)  # type: ignore[misc]
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own `generate`. Every rank passes the same inputs; sampling follows rank 0's seed."""
+        engine, generate = engine_of(self), super().generate  # type: ignore[misc]
+        with engine.world.lock:
+            _refuse_unsupported(self, args, kwargs)
+            given = tree_leaves((args, dict(sorted(kwargs.items()))))
+            engine.check(engine.arguments([each for each in given if isinstance(each, torch.Tensor)], {}))
+            _check_prompt(self.config, args, kwargs)
+            device = engine.world.device
+            args = tuple(_moved(each, device) for each in args)
+            kwargs = {name: _moved(each, device) for name, each in kwargs.items()}
+            engine.world.align_random_state()
+            # The prompt is whole even for a model that otherwise gets local inputs.
+            with (
+                contextlib.nullcontext() if engine.searched.execution.data_axes is None else engine.trusting()
+            ):
+                return generate(*args, **kwargs)
 
     @functools.wraps(GenerationMixin._sample)  # transformers reads its signature
     def _sample(self, input_ids: Any, **kwargs: Any) -> Any:
+        with _decoding(engine_of(self), input_ids):
+            return self._sample_together(input_ids, **kwargs)
+
+    def _sample_together(self, input_ids: Any, **kwargs: Any) -> Any:
         loop, engine = super()._sample, engine_of(self)  # type: ignore[misc]
         is_usual = loop.__func__ is GenerationMixin._sample
         if replays := engine.replays:
@@ -91,10 +92,11 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
             return loop(input_ids, **kwargs)
 
     @functools.wraps(GenerationMixin._beam_search)
-    def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
+    def _beam_search(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
         if replays := engine_of(self).replays:
             replays.say_once("beam search reorders the cache in each step")
-        return super()._beam_search(*args, **kwargs)  # type: ignore[misc]
+        with _decoding(engine_of(self), input_ids):
+            return super()._beam_search(input_ids, *args, **kwargs)  # type: ignore[misc]
 
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
         criteria = super()._get_stopping_criteria(*args, **kwargs)  # type: ignore[misc]
@@ -102,6 +104,38 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
 
     def _for_a_step(self, call: Call) -> Call:
         return with_cache(self, engine_of(self), tuple(call[0]), dict(call[1]))
+
+
+@contextlib.contextmanager
+def _decoding(engine: Engine, ids: torch.Tensor) -> Iterator[None]:
+    """One check serves a whole loop, in which the ranks compare each token.
+
+    It comes after the model's own preparations, which may choose the first tokens and set attributes.
+    """
+    engine.check(engine.arguments([ids], {}))
+    with engine.trusting():
+        yield
+
+
+def _refuse_unsupported(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    given = (each for each in (*args, kwargs.get("generation_config")) if isinstance(each, GenerationConfig))
+    config = next(given, getattr(model, "generation_config", None))
+    for option, reason in _UNSUPPORTED.items():
+        if kwargs.get(option, getattr(config, option, None)) not in (None, "dynamic", "hybrid"):
+            raise MeshwrightError(f"generate({option}=...) cannot be used with a split model: {reason}.")
+
+
+def _check_prompt(config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """An encoder's input is not in the decoder's context."""
+    given = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
+    ids = [each for each in given if isinstance(each, torch.Tensor) and not each.is_floating_point()]
+    for prompt in () if config.is_encoder_decoder else (*ids, kwargs.get("inputs_embeds")):
+        if prompt is not None and prompt.ndim > 1:
+            check_length(config, prompt.shape[1])
+
+
+def _moved(argument: Any, device: torch.device) -> Any:
+    return argument.to(device) if isinstance(argument, torch.Tensor) else argument
 
 
 def with_cache(
@@ -119,7 +153,9 @@ def with_cache(
     config = model.config.get_text_config(decoder=True)
     wanted = getattr(config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
     can_cache = (
-        model.can_generate() and not config.is_encoder_decoder and model._supports_default_dynamic_cache()
+        model.can_generate()
+        and not model.config.is_encoder_decoder
+        and model._supports_default_dynamic_cache()
     )
     if wanted and can_cache and _cache_in(kwargs) is None and (name := cache_argument(forward)):
         kwargs[name] = DynamicCache(config=config)

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from importlib.metadata import version
 from typing import Any
 
 import torch
-from transformers import DynamicCache
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from meshwright.capture.call import Arguments
 from meshwright.capture.fingerprint import installed_fingerprint
 from meshwright.distributed.init import current_job
 from meshwright.distributed.world import World
 from meshwright.errors import PlanError
-from meshwright.hf.compat import CACHE, cache_argument, mask_without_padding
-from meshwright.hf.context_length import context_length
-from meshwright.hf.example_inputs import require_bounded, training_inputs
+from meshwright.hf.example_calls import ExampleCalls
 from meshwright.hf.model import SplitPretrainedModel
 from meshwright.hf.reading import read_model, separate
 from meshwright.hf.repository import HUB_OPTIONS, Repository
@@ -27,14 +22,12 @@ from meshwright.hf.state import STATE
 from meshwright.planning.options import Options
 from meshwright.runtime.engine import EngineConfig
 from meshwright.runtime.local_inputs.batch import shard_of
-from meshwright.runtime.split import parse_options, planner_for, search_once, split
+from meshwright.runtime.split import parse_options, planner_for, split
 from meshwright.sharding.mesh import Mesh
 from meshwright.support.progress import Progress
 from meshwright.weights.sources import from_rank_zero
 
-_EXAMPLE_TOKENS = 4
-"""Generating is mostly steps of few tokens, so the search minimises the time of a short call."""
-_DEFAULT_SEQ = 256
+_BATCH_STRATEGIES = frozenset({"data", "fsdp"})
 
 
 def from_pretrained(
@@ -85,8 +78,6 @@ def load(
     progress = Progress(shown and world.rank == 0)
 
     mesh, parsed = parse_options(world, mesh, options)
-    if not parsed.train:
-        parsed = _for_generating(parsed)
 
     with progress.stage(f"Reading {repository.name}"):
         model, sources, lora = read_model(
@@ -98,17 +89,15 @@ def load(
             adapter=adapter,
             **arguments,
         )
+    if not parsed.train:
+        parsed = _for_inference(parsed, model.can_generate())
     key = _key(model) if world.rank == 0 else None
     planner = planner_for(world, model, mesh, parsed, device_type=dry_run_for, key=key)
     parts = shard_of(mesh, parsed.execution(mesh).data_axes or (), world.rank)[1]
-    if parsed.train:
-        kwargs = training_inputs(model, batch * parts if batch else max(world.size, 2), seq)
-        example = largest = Arguments((), kwargs, STATE, world.device.type, needs_grad=True)
-    else:
-        seq = seq or min(_DEFAULT_SEQ, context_length(model.config) or _DEFAULT_SEQ)
-        rows = (batch or 1) * parts
-        example, largest = (_first_call(model, world, rows, tokens) for tokens in (_EXAMPLE_TOKENS, seq))
-    searched = search_once(world, planner, example, largest, progress)
+    splits_batch = parsed.train or _BATCH_STRATEGIES.intersection(parsed.strategies)
+    rows = batch * parts if batch else max(world.size, 2) if splits_batch else parts
+    calls = ExampleCalls(model, rows, seq, parsed.train, world.device.type)
+    searched, example = calls.search(world, planner, progress)
     for value in searched.split_weights():
         if value.name not in sources:  # a buffer that the model computes for itself
             sources[value.name] = from_rank_zero(own := model.get_buffer(value.name), own.detach)
@@ -129,45 +118,14 @@ def load(
     return model
 
 
-def _for_generating(options: Options) -> Options:
+def _for_inference(options: Options, generates: bool) -> Options:
     """A step reads every weight and the cache holds whole sequences, so splitting the batch cannot help."""
-    if {"data", "fsdp"}.intersection(options.strategies):
+    if generates and _BATCH_STRATEGIES.intersection(options.strategies):
         raise PlanError(
             "from_pretrained keeps the batch whole, for the KV cache's sake. Use strategy 'auto' or "
             "'tensor', or train=True."
         )
     return options.with_auto_as("tensor") if options.search else options
-
-
-@torch.no_grad()
-def _first_call(model: Any, world: World, batch: int, tokens: int) -> Arguments:
-    """The call with which `generate` starts on a prompt without padding."""
-    require_bounded(batch, tokens)
-    parameters = inspect.signature(model.forward).parameters
-    if model.config.is_encoder_decoder or not model.can_generate():
-        return Arguments((), _example_inputs(model, batch, tokens), STATE, world.device.type)
-    kwargs: dict[str, Any] = {"use_cache": True}
-    if "position_ids" in parameters:
-        kwargs["position_ids"] = torch.arange(tokens).unsqueeze(0)
-    if "logits_to_keep" in parameters:
-        kwargs["logits_to_keep"] = 1
-    if model._supports_default_dynamic_cache():
-        name = cache_argument(model.forward) or CACHE
-        kwargs[name] = DynamicCache(config=model.config.get_text_config(decoder=True))
-    ids = torch.zeros(batch, tokens, dtype=torch.long)
-    kwargs |= mask_without_padding(model.forward, ids)
-    kwargs = model.prepare_inputs_for_generation(ids, is_first_iteration=True, **kwargs)
-    return Arguments((), {**kwargs, "return_dict": True}, STATE, world.device.type)
-
-
-def _example_inputs(model: Any, batch: int, tokens: int) -> dict[str, torch.Tensor]:
-    if model.main_input_name != "input_ids":
-        raise PlanError(
-            f"{type(model).__name__} takes {model.main_input_name}, whose shape its config does not give. "
-            "Load it with transformers, and pass it to parallelize with an example call."
-        )
-    names = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
-    return {name: torch.zeros(batch, tokens, dtype=torch.long) for name in names}
 
 
 def _key(model: Any) -> str | None:

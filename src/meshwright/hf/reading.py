@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import os
 import warnings
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from meshwright.distributed.world import World
-from meshwright.errors import PlanError
+from meshwright.errors import LoadError, PlanError
 from meshwright.hf import meta_model, weight_mapping
 from meshwright.hf.adapter import Adapter
+from meshwright.hf.model_classes import likely_classes
 from meshwright.hf.repository import HUB_OPTIONS, Repository
 from meshwright.planning.options import Options
 from meshwright.weights import meta_init
@@ -58,9 +60,22 @@ def read_model(
         chosen = meta_model.choose_dtype(dtype, config, stored, has_bfloat16)
         for name, value in head.items():
             setattr(config, name, value)
-        kind = model_class or (meta_model.saved_class(config) if trains else None)
-        model = meta_model.build(repository, config, chosen, kind, **settings).train(trains)
-        sources = weight_mapping.match(model, stored, repository.name, trains and model_class is not None)
+        kinds = [model_class] if model_class else likely_classes(config, repository)
+        for kind in kinds:
+            try:
+                model = meta_model.build(repository, copy.deepcopy(config), chosen, kind, **settings).train(
+                    trains
+                )
+                sources = weight_mapping.match(
+                    model, stored, repository.name, trains and model_class is not None
+                )
+                break
+            except LoadError:
+                if kind is kinds[-1]:
+                    raise
+        for name, parameter in model.named_parameters():
+            if name in sources:  # transformers thaws what it loads, even a table that the model froze
+                parameter.requires_grad_(parameter.is_floating_point())
         sources |= _new_head(world, model, sources)
         if adapter is None:
             return Unloaded(model, sources, None)

@@ -30,6 +30,8 @@ def obstacle_in(model: Any, arguments: Mapping[str, Any]) -> str:
     """Why only transformers' own loop will do, given the arguments that it would get."""
     config = arguments["generation_config"]
     callbacks = (*arguments["logits_processor"], *arguments["stopping_criteria"], arguments.get("streamer"))
+    if model.config.is_encoder_decoder:
+        return "the model attends to an encoder's output too"
     if torch_compat.hooks_of(model).in_forward or "forward" in vars(model):
         return "the model has hooks that must see each step"
     if torch_compat.global_hooks().in_forward:

@@ -32,6 +32,7 @@ from meshwright.planning.placed_graph import PlacedGraph
 from meshwright.planning.propagate import follow
 from meshwright.planning.search import given_layouts, search
 from meshwright.planning.tied_weights import with_ties
+from meshwright.planning.unreached import unreached_layouts
 from meshwright.sharding.layout import is_whole, replicated
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.rules.custom import USERS_RULES
@@ -64,17 +65,26 @@ class Planner:
         largest: Arguments,
         free_bytes: Sequence[int] | None,
         progress: Progress = SILENT,
+        part_calls: Callable[[str], Arguments | None] | None = None,
     ) -> PlacedGraph:
-        """The fastest plan for calls like `example` that fits calls as large as `largest`."""
+        """The fastest plan for calls like `example` that fits calls as large as `largest`.
+
+        With `part_calls`, which may know a call for the submodule at a path, the weights that `example`
+        does not reach are split too.
+        """
 
         def searched(graph: Graph, options: Options) -> PlacedGraph:
             with progress.stage("Choosing how to split it"):
                 costs = self.costs(graph)
                 given = given_layouts(graph, example.layouts, costs) | unseen_layouts(graph, costs, options)
+                if part_calls:
+                    plan_part = functools.partial(self._search_part, part_calls)
+                    given |= unreached_layouts(graph, costs, options, plan_part)
                 return search(graph, given, costs, options, self.costs(graph, largest))
 
         # Free memory differs from run to run, so it is not in the key: the plan is checked against it.
-        key = (self.options, largest.whole_shapes() if self.options.memory else None, example.whole_shapes())
+        limited = largest.whole_shapes() if self.options.memory else None
+        key = (self.options, limited, example.whole_shapes(), part_calls is None)
         graph = None if self.key else self._capture_or_sketch(example, progress)
         model = self.key or _digest(graph)
         placed = self._cached(
@@ -125,19 +135,33 @@ class Planner:
         blocked = blocked_weights(graph, self.options.nz_weights)
         return Costs(self.mesh._finer(graph.axes), self.hardware, sizes, blocked)
 
+    def _search_part(self, part_calls: Callable[[str], Arguments | None], part: str) -> PlacedGraph | None:
+        """The plan of a submodule alone. It knows nothing of the memory left, so it splits what it can."""
+        if (call := part_calls(part)) is None:
+            return None
+        try:
+            graph = self._capture_or_sketch(call, SILENT, part)
+        except ModelFailure:
+            return None
+        costs, options = self.costs(graph), replace(self.options.with_auto_as("tensor"), memory=None)
+        given = given_layouts(graph, call.layouts, costs)
+        given |= {value.name: replicated(costs.mesh) for value in graph.unused_parameters}
+        return with_kept_weights(search(graph, given, costs, options))
+
     def _capture(self, call: Arguments, searched: PlacedGraph | None, part: str = "") -> Graph:
         return capture(self.module, call, self._setting(call, searched, part), self.reads[part])
 
-    def _capture_or_sketch(self, call: Arguments, progress: Progress) -> Graph:
+    def _capture_or_sketch(self, call: Arguments, progress: Progress, part: str = "") -> Graph:
+        setting, reads = self._setting(call, None, part), Reads() if part else self.reads[""]
         try:
             with progress.stage("Capturing the model"):
-                return self._capture(call, None)
+                return capture(self.module, call, setting, reads)
         except ModelFailure:
             raise
         except CaptureError as error:
             why = str(error)
         with progress.stage("Finding the model's pieces"):
-            return sketch(self.module, call, self._setting(call, None, ""), self.reads[""], why)
+            return sketch(self.module, call, setting, reads, why)
 
     def _setting(self, call: Arguments, searched: PlacedGraph | None, part: str) -> Setting:
         return Setting(
