@@ -40,8 +40,8 @@ class _Blank(Source):
 class ConfigOnly(Repository):
     """A model whose weights are never read, and need not exist."""
 
-    def tensors(self) -> Any:
-        config = self.config()
+    def tensors(self, config: Any = None) -> Any:
+        config = config or self.config()
         model = meta_model.build(self, config, torch.float32, likely_classes(config, self)[0])
         return {name: _Blank(parameter) for name, parameter in model.named_parameters()}
 

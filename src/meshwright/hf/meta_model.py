@@ -27,7 +27,7 @@ def choose_dtype(asked: Any, config: Any, tensors: Mapping[str, Source], has_bfl
         stored = (tensor.dtype for tensor in tensors.values() if tensor.dtype.is_floating_point)
         dtype = config.dtype if config.dtype in _DTYPES.values() else next(stored, torch.float32)
         return torch.float32 if dtype == torch.bfloat16 and not has_bfloat16 else dtype
-    dtype = _DTYPES.get(asked, asked)
+    dtype = _DTYPES.get(asked.removeprefix("torch."), asked) if isinstance(asked, str) else asked
     if dtype not in _DTYPES.values():
         raise LoadError(f"{asked!r} is not a dtype to compute in. Use float32, bfloat16, float16 or float64.")
     if dtype == torch.bfloat16 and not has_bfloat16:
@@ -51,7 +51,7 @@ def build(repository: Repository, config: Any, dtype: torch.dtype, model_class: 
     model.tie_weights()
     _widen_sensitive_weights(model, dtype)
     if model.can_generate():
-        model.generation_config = repository.generation_config()
+        model.generation_config = repository.generation_config() or model.generation_config
         model.generation_config.cache_implementation = None  # a choice of speed, which changes no token
     return model.eval()
 

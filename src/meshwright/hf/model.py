@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,9 @@ from meshwright.runtime.graph_replay import NotReplayable
 from meshwright.runtime.local_inputs.batch import Call
 from meshwright.runtime.module import call_split, engine_of
 from meshwright.torch_compat import tree_leaves
+from meshwright.weights.shard import shard_in
 
+_MEDIA = frozenset({"pixel_values", "pixel_values_videos", "input_features"})
 _OWN_LOOP = "it brings a loop of its own, in which the ranks could come to differ"
 _UNSUPPORTED = {
     "cache_implementation": "the split KV cache is the default, growing one",
@@ -45,6 +48,8 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         engine = engine_of(self)
+        if not _MEDIA.isdisjoint(kwargs):
+            _require_media(self, kwargs)
         if args or _cache_in(kwargs) is None:
             args, kwargs = with_cache(self, engine, args, kwargs)
         if engine.is_trusted and engine.ran_as_written:  # and may have changed what the next graph reads
@@ -52,11 +57,23 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
         with logit_pruning.step(_cache_in(kwargs)):
             return call_split(self, (args, kwargs))
 
+    def num_parameters(self: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """Of the whole model, and not of this rank's shards."""
+        tables = {
+            f"{path}.weight" for path, part in self.named_modules() if isinstance(part, torch.nn.Embedding)
+        }
+        return sum(
+            math.prod(shard.shape) if (shard := shard_in(each)) else each.numel()
+            for name, each in self.named_parameters()
+            if (each.requires_grad or not only_trainable) and not (exclude_embeddings and name in tables)
+        )
+
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own `generate`. Every rank passes the same inputs; sampling follows rank 0's seed."""
         engine, generate = engine_of(self), super().generate  # type: ignore[misc]
         with engine.world.lock:
             _refuse_unsupported(self, args, kwargs)
+            _require_media(self, kwargs)
             given = tree_leaves((args, dict(sorted(kwargs.items()))))
             engine.check(engine.arguments([each for each in given if isinstance(each, torch.Tensor)], {}))
             _check_prompt(self.config, args, kwargs)
@@ -123,6 +140,17 @@ def _refuse_unsupported(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     for option, reason in _UNSUPPORTED.items():
         if kwargs.get(option, getattr(config, option, None)) not in (None, "dynamic", "hybrid"):
             raise MeshwrightError(f"generate({option}=...) cannot be used with a split model: {reason}.")
+
+
+def _require_media(model: Any, kwargs: dict[str, Any]) -> None:
+    """The text model of a checkpoint with several parts would take an image, and pay it no attention."""
+    is_text_model = type(model.config).__name__.endswith("TextConfig")
+    for name in _MEDIA.difference(inspect.signature(own_forward(model)).parameters) if is_text_model else ():
+        if kwargs.get(name) is not None:
+            raise MeshwrightError(
+                f"{type(model).__name__} reads only text, and would ignore {name}. If the checkpoint has "
+                "more parts, load it with model_class=transformers.AutoModelForMultimodalLM."
+            )
 
 
 def _check_prompt(config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Container
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -10,7 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
 from meshwright.errors import LoadError
-from meshwright.hf.repository import Repository
+from meshwright.hf.repository import ADAPTER_CONFIG, Repository
 
 _USUAL_HEADS: dict[str, Container[str]] = {
     "AutoModelForSeq2SeqLM": auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -21,6 +23,13 @@ _USUAL_HEADS: dict[str, Container[str]] = {
     "AutoModelForImageClassification": auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
     "AutoModelForCTC": auto.MODEL_FOR_CTC_MAPPING_NAMES,
 }
+_TASKS = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+"""By PEFT's name for the task."""
 
 
 def likely_classes(config: Any, repository: Repository) -> list[Any]:
@@ -63,6 +72,31 @@ def saved_class(config: Any, repository: Repository) -> Any:
         named = [key for key, code in remote.items() if code.endswith(f".{name}")]
         usual = [key for key, types in _USUAL_HEADS.items() if config.model_type in types]
         return getattr(transformers, [*named, *usual, *remote, "AutoModel"][0])
+
+
+def adapted_class(folder: Path) -> Any:
+    """The class that an adapter was trained on, unless it leaves the choice to the base model."""
+    settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    name = _TASKS.get(settings.get("task_type")) or (settings.get("auto_mapping") or {}).get(
+        "base_model_class"
+    )
+    kind = getattr(transformers, str(name), None)
+    return (
+        kind
+        if name in _TASKS.values() or (isinstance(kind, type) and issubclass(kind, PreTrainedModel))
+        else None
+    )
+
+
+def concrete_class(kind: Any, config: Any) -> Any:
+    """What an Auto class would build. None if that is not one of transformers' own."""
+    if not hasattr(kind, "_model_mapping"):
+        return kind
+    try:
+        found = kind._model_mapping.get(type(config), None)
+    except ImportError:  # building it will say which package it needs
+        return None
+    return found[0] if isinstance(found, list | tuple) else found
 
 
 def _architecture(config: Any) -> str:

@@ -46,8 +46,8 @@ def from_pretrained(
     """A Hugging Face model split over the job's ranks, with transformers' `generate`.
 
     `batch` and `seq` are the largest sizes that must fit in memory; any size can be run. `adapter` is a
-    `peft.LoraConfig`, or the folder of a saved one. `options` are those of `parallelize`, the hub's
-    (`revision`, `token`, `local_files_only`, ...), `attn_implementation` and `experts_implementation`.
+    `peft.LoraConfig`, or the folder of a saved one. `options` are those of `parallelize` and of
+    transformers' `from_pretrained`, which include the settings of the model's config.
     """
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     repository = Repository(os.path.expanduser(name_or_folder), hub, trust_remote_code)

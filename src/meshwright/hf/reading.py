@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import copy
-import inspect
+import functools
 import os
 import warnings
 from collections.abc import Container, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from meshwright.distributed.world import World
-from meshwright.errors import LoadError, PlanError
+from meshwright.errors import LoadError
 from meshwright.hf import meta_model, weight_mapping
 from meshwright.hf.adapter import Adapter
-from meshwright.hf.model_classes import likely_classes
+from meshwright.hf.arguments import PLANNING_OPTIONS, LoadArguments, require_known
+from meshwright.hf.model_classes import adapted_class, concrete_class, likely_classes
 from meshwright.hf.repository import HUB_OPTIONS, Repository
-from meshwright.planning.options import Options
 from meshwright.weights import meta_init
 from meshwright.weights.sources import Source, from_rank_zero
 
-_MODEL_SETTINGS = ("attn_implementation", "experts_implementation")
-_HEAD_SETTINGS = ("num_labels", "id2label", "label2id", "problem_type")
+_MOST_NAMED = 8
 
 
 class Unloaded(NamedTuple):
@@ -47,59 +48,107 @@ def read_model(
         repository = name_or_folder
     else:
         hub = {name: arguments.pop(name) for name in HUB_OPTIONS if name in arguments}
-        is_trusted = arguments.pop("trust_remote_code", False)
+        is_trusted = bool(arguments.pop("trust_remote_code", False))
         repository = Repository(os.path.expanduser(name_or_folder), hub, is_trusted)
-    settings = {name: arguments.pop(name) for name in _MODEL_SETTINGS if name in arguments}
-    head = {name: arguments.pop(name) for name in _HEAD_SETTINGS if name in arguments}
-    if arguments:
-        raise PlanError(f"The option {next(iter(arguments))}= is not available.")
+    parsed = LoadArguments.parse(arguments)
+    repository = replace(repository, variant=parsed.variant, use_safetensors=parsed.use_safetensors)
 
     def read() -> Unloaded:
-        config = repository.config()
-        stored = repository.tensors()
-        chosen = meta_model.choose_dtype(dtype, config, stored, has_bfloat16)
-        for name, value in head.items():
-            setattr(config, name, value)
-        kinds = [model_class] if model_class else likely_classes(config, repository)
-        for kind in kinds:
-            try:
-                model = meta_model.build(repository, copy.deepcopy(config), chosen, kind, **settings).train(
-                    trains
-                )
-                sources = weight_mapping.match(
-                    model, stored, repository.name, trains and model_class is not None
-                )
-                break
-            except LoadError:
-                if kind is kinds[-1]:
-                    raise
-        for name, parameter in model.named_parameters():
+        base, saved = repository.base_and_adapter()
+        if saved and adapter is not None:
+            raise LoadError(
+                f"{repository.name} is an adapter, and adapter= gives another. Leave that out, or name the "
+                f"base model, {base.name}."
+            )
+        kind = model_class or (saved and adapted_class(saved))
+        leeway = weight_mapping.Leeway(
+            new_head=kind is not None and (trains or saved is not None),
+            new_pooler=kind is not None,
+            other_shapes=parsed.ignore_mismatched_sizes,
+            fewer_layers=parsed.changes_config,
+        )
+        asked = parsed.torch_dtype if dtype is None else dtype
+        model, sources = _matched(base, parsed, kind, leeway, asked, has_bfloat16)
+        for name, parameter in model.train(trains).named_parameters():
             if name in sources:  # transformers thaws what it loads, even a table that the model froze
                 parameter.requires_grad_(parameter.is_floating_point())
-        sources |= _new_head(world, model, sources)
-        if adapter is None:
-            return Unloaded(model, sources, None)
-        lora = Adapter(model, adapter, trains)
-        return Unloaded(lora.model, lora.sources(sources), lora)
+        new = _new_weights(model, sources)
+        whole = Unloaded(model, sources | new, None)
+        if saved or adapter is not None:
+            lora = Adapter(model, saved or adapter, trains)
+            whole = Unloaded(lora.model, lora.sources(whole.sources), lora)
+        if world.rank == 0:
+            _warn_of_random(model, new, whole.sources)
+        return whole
 
     return world.run_on_all(read)
 
 
 def separate(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The options of planning, and the rest."""
-    own = inspect.signature(Options.parse).parameters
-    planning = {name: value for name, value in options.items() if name in own}
-    return planning, {name: value for name, value in options.items() if name not in own}
+    planning = {name: value for name, value in options.items() if name in PLANNING_OPTIONS}
+    return planning, {name: value for name, value in options.items() if name not in planning}
 
 
-def _new_head(world: World, model: Any, stored: Container[str]) -> dict[str, Source]:
+def _matched(
+    repository: Repository,
+    arguments: LoadArguments,
+    model_class: Any,
+    leeway: weight_mapping.Leeway,
+    dtype: Any,
+    has_bfloat16: bool,
+) -> tuple[Any, dict[str, Source]]:
+    """The first of the likely classes whose weights the checkpoint holds."""
+    config, settings = arguments.read_config(repository)
+    kinds = [model_class] if model_class else likely_classes(config, repository)
+    require_known(settings, config, concrete_class(kinds[-1], config))
+    stored = repository.tensors(config)
+    chosen = meta_model.choose_dtype(dtype, config, stored, has_bfloat16)
+
+    def matched(kind: Any) -> tuple[Any, dict[str, Source]]:
+        model = meta_model.build(repository, copy.deepcopy(config), chosen, kind, **settings)
+        sources = weight_mapping.match(model, stored, repository.name, leeway, arguments.key_mapping)
+        if model.can_generate() and arguments.generation_config is not None:
+            model.generation_config = copy.deepcopy(arguments.generation_config)
+        elif model.can_generate() and isinstance(model_class, type) and issubclass(kind, PreTrainedModel):
+            # transformers' classes pass their arguments on to this config too, and its Auto classes do not.
+            own = model.generation_config
+            vars(own).update({name: each for name, each in arguments.others.items() if hasattr(own, name)})
+        return model, sources
+
+    for kind in kinds[:-1]:
+        try:
+            return matched(kind)
+        except LoadError:
+            continue
+    return matched(kinds[-1])
+
+
+def _new_weights(model: Any, stored: Container[str]) -> dict[str, Source]:
     """The parameters that the checkpoint lacks start as transformers would start them."""
-    sources = {}
-    for name, parameter in model.named_parameters():
-        if name not in stored:
-            path, _, own = name.rpartition(".")
-            (make,) = meta_init.initialized(model.get_submodule(path), model._init_weights, [own]).values()
-            sources[name] = from_rank_zero(parameter, make)
-    if sources and world.rank == 0:
-        warnings.warn(f"The checkpoint lacks {', '.join(sources)}, which start at random.", stacklevel=1)
-    return sources
+    missing = {name: each for name, each in model.named_parameters() if name not in stored}
+    return {
+        name: from_rank_zero(each, functools.partial(_initial, model, name)) for name, each in missing.items()
+    }
+
+
+def _initial(model: Any, name: str) -> torch.Tensor:
+    *path, own = name.split(".")
+    modules = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+    owner = [each for each in modules if isinstance(each, PreTrainedModel)][-1]
+    try:
+        return meta_init.initialized(modules[-1], owner._init_weights, [own])[own]()
+    except LoadError:  # the model has no rule for it, and transformers would leave its memory as it found it
+        return torch.zeros_like(model.get_parameter(name), device="cpu")
+
+
+def _warn_of_random(model: Any, new: Mapping[str, Source], sources: Mapping[str, Source]) -> None:
+    """Not of a table that the model computes and never saves, or of a head that an adapter brings."""
+    used = {id(source) for name, source in sources.items() if ".original_module." not in name}
+    computed = model._keys_to_ignore_on_save or ()
+    if names := [name for name, source in new.items() if id(source) in used and name not in computed]:
+        more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+        warnings.warn(
+            f"The checkpoint lacks {', '.join(names[:_MOST_NAMED])}{more}, which start at random.",
+            stacklevel=1,
+        )

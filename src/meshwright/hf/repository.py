@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import json
+import os
 import threading
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from huggingface_hub import is_offline_mode
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
@@ -19,27 +20,32 @@ from transformers.utils.hub import cached_file, cached_files
 from meshwright.capture.patching import replaced
 from meshwright.errors import LoadError, MeshwrightError
 from meshwright.hf import load_errors
-from meshwright.weights.safetensors_file import Stored, quantized, read_header
-from meshwright.weights.safetensors_index import INDEX, SINGLE, listed_files, read_indexed
+from meshwright.hf.weight_files import WeightFormat, uncompiled, weight_formats
+from meshwright.weights.safetensors_file import quantized, read_header
+from meshwright.weights.safetensors_index import listed_files, read_indexed
+from meshwright.weights.sources import Source
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "proxies", "subfolder")
+ADAPTER_CONFIG = "adapter_config.json"
 _QUIET = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 _reading = threading.RLock()
 
 
-def _or_from_cache(read: Callable[[Repository], T]) -> Callable[[Repository], T]:
+def _or_from_cache(read: Callable[Concatenate[Repository, P], T]) -> Callable[Concatenate[Repository, P], T]:
     """Earlier clients of the hub turn to the cache if they cannot connect, but not if they are cut off."""
 
     @functools.wraps(read)
-    def patient(repository: Repository) -> T:
+    def patient(repository: Repository, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return read(repository)
+            return read(repository, *args, **kwargs)
         except LoadError as error:
             if load_errors.is_unanswered(error):
                 with contextlib.suppress(LoadError):
-                    return read(replace(repository, hub=repository.hub | {"local_files_only": True}))
+                    offline = replace(repository, hub=repository.hub | {"local_files_only": True})
+                    return read(offline, *args, **kwargs)
             raise
 
     return patient
@@ -50,9 +56,33 @@ class Repository:
     name: str
     hub: dict[str, Any]
     trust_remote_code: bool
+    variant: str | None = None
+    use_safetensors: bool | None = None
+
+    def base_and_adapter(self) -> tuple[Repository, Path | None]:
+        """If this is an adapter: the model that it was trained on, and the adapter's folder."""
+        try:
+            file = self.optional_file(ADAPTER_CONFIG)
+        except Exception:  # the name or the hub is at fault, and reading the config will say how
+            file = None
+        if file is None:
+            return self, None
+        with self.explained(ADAPTER_CONFIG):
+            if Path(self.name).is_dir() and self.optional_file("config.json"):
+                return self, file.parent
+            name = json.loads(file.read_bytes()).get("base_model_name_or_path")
+            self.optional_file("adapter_model.safetensors")  # for a name on the hub, this downloads it
+        if not name or not isinstance(name, str):
+            raise LoadError(f"{file} names no base model. Give that as the model, and this as its adapter.")
+        hub = {key: each for key, each in self.hub.items() if key not in ("revision", "subfolder")}
+        return replace(self, name=os.path.expanduser(name), hub=hub), file.parent
+
+    def config(self) -> Any:
+        return self.config_with({})[0]
 
     @_or_from_cache
-    def config(self) -> Any:
+    def config_with(self, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Also those of the `settings` that the config does not have."""
         with self.explained("config.json"), _any_unicode():
             if (
                 Path(self.name).exists()
@@ -61,9 +91,17 @@ class Repository:
                 raise LoadError(
                     f"{self.name} is not a folder with a config.json. Give a model's folder or hub name."
                 )
-            config = AutoConfig.from_pretrained(
-                self.name, trust_remote_code=self.trust_remote_code, **self.hub
+            config, unused = AutoConfig.from_pretrained(
+                self.name,
+                trust_remote_code=self.trust_remote_code,
+                return_unused_kwargs=True,
+                **self.hub,
+                **copy.deepcopy(settings),
             )
+        return self.unquantized(config), {name: each for name, each in settings.items() if name in unused}
+
+    @staticmethod
+    def unquantized(config: Any) -> Any:
         for each in (config, config.get_text_config()):
             if method := getattr(each, "quantization_config", None):
                 raise quantized(f"its config names {dict(method).get('quant_method', 'a quantization')}")
@@ -71,10 +109,13 @@ class Repository:
 
     @_or_from_cache
     def generation_config(self) -> Any:
+        """None where there are only weights."""
         with self.explained("generation_config.json"), _any_unicode():
             # As in transformers, a model that is in the cache works without the hub.
-            if cached_file(self.name, "generation_config.json", **_QUIET, **self.hub):
+            if self.optional_file("generation_config.json"):
                 return GenerationConfig.from_pretrained(self.name, **self.hub)
+            if not self.optional_file("config.json"):
+                return None
             return GenerationConfig.from_pretrained(
                 self.name, "config.json", _from_model_config=True, **self.hub
             )
@@ -87,21 +128,36 @@ class Repository:
             )
 
     @_or_from_cache
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self, config: Any = None) -> dict[str, Source]:
         """Every tensor of the checkpoint. Files are downloaded if need be; only headers are read."""
+        formats = weight_formats(
+            self.variant, self.use_safetensors, getattr(config, "transformers_weights", None)
+        )
         with self.explained("weights"):
             if Path(self.name).is_dir():
-                return self._tensors_in(Path(self.name, self.hub.get("subfolder") or ""))
-            unanswered = None
-            try:
-                if single := self._file(SINGLE):
-                    return read_header(single)
-            except OSError as error:  # the cache may still hold an indexed set
-                if not load_errors.is_unanswered(unanswered := error):
-                    raise
-            if (index := self._file(INDEX)) is None:
-                raise unanswered or self._no_weights()
-            return read_indexed(index, self._files(list(listed_files(index))))
+                folder = Path(self.name, self.hub.get("subfolder") or "")
+                sets = (each.in_folder(folder) for each in formats)
+                found = next((each for each in sets if each is not None), None)
+            else:
+                found = self._downloaded(formats)
+            if found is None:
+                names = " and no ".join(
+                    name for each in formats for name in (each.single, each.index) if name
+                )
+                is_narrowed = self.variant is not None or self.use_safetensors is not None
+                remedy = "Check variant= and use_safetensors=." if is_narrowed else "Download it again."
+                raise LoadError(f"{self.name} has no {names}. {remedy}")
+            for name in getattr(type(config), "extra_files", ()):
+                found = {**found, **(read_header(path) if (path := self.optional_file(name)) else {})}
+            return uncompiled(found, self.name)
+
+    def optional_file(self, name: str) -> Path | None:
+        """None too if the hub cannot be reached and the cache lacks it."""
+        if Path(self.name).exists():
+            path = Path(self.name, self.hub.get("subfolder") or "", name)
+            return path if path.is_file() else None
+        found = cached_file(self.name, name, **_QUIET, **self.hub)
+        return Path(found) if found else None
 
     @contextlib.contextmanager
     def explained(self, what: str) -> Iterator[None]:
@@ -114,26 +170,23 @@ class Repository:
             is_offline = bool(self.hub.get("local_files_only") or is_offline_mode())
             raise LoadError(load_errors.not_loaded(self.name, what, error, is_offline)) from error
 
-    def _tensors_in(self, folder: Path) -> dict[str, Stored]:
-        single, index = folder / SINGLE, folder / INDEX
-        paths = listed_files(index) if index.is_file() else {}
-        if single.is_file() and SINGLE not in paths:
-            if any(path.exists() for path in paths.values()):
-                warnings.warn(
-                    f"{folder} holds two sets of weights. As in transformers, {SINGLE} is read, and not the "
-                    f"files that {INDEX} lists. Remove the set that is out of date.",
-                    stacklevel=1,
-                )
-            return read_header(single)
-        if not index.is_file():
-            raise self._no_weights()
-        return read_indexed(index, paths)
-
-    def _no_weights(self) -> LoadError:
-        return LoadError(
-            f"{self.name} has no {SINGLE} and no {INDEX}. Download it again; if it has only .bin "
-            "files, which are pickles, convert them with transformers' save_pretrained."
-        )
+    def _downloaded(self, formats: list[WeightFormat]) -> Mapping[str, Source] | None:
+        unanswered = None
+        files = [(each, name) for each in formats for name in (each.single, each.index) if name]
+        for each, name in files:
+            try:
+                path = self._file(name)
+            except OSError as error:  # the cache may still hold another form
+                if not load_errors.is_unanswered(error):
+                    raise
+                path, unanswered = None, unanswered or error
+            if path and name == each.single:
+                return each.read(path)
+            if path:
+                return read_indexed(path, self._files(list(listed_files(path))), each.read)
+        if unanswered:
+            raise unanswered
+        return None
 
     def _file(self, name: str) -> Path | None:
         """None only where the file is known not to exist."""
@@ -155,9 +208,7 @@ class Repository:
 
     def _listed_file(self, name: str) -> Path:
         if (path := self._file(name)) is None:
-            raise LoadError(
-                f"{self.name} has no {name}, though its {INDEX} lists it. Choose another revision."
-            )
+            raise LoadError(f"{self.name} has no {name}, though its index lists it. Choose another revision.")
         return path
 
 

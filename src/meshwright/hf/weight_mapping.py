@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -28,21 +29,32 @@ class _Part(NamedTuple):
     source: Source
 
 
-def match(model: Any, stored: Mapping[str, Source], name: str, new_head: bool = False) -> dict[str, Source]:
-    """A source for each parameter, and for each buffer that the checkpoint holds.
+class Leeway(NamedTuple):
+    """In what a checkpoint may differ from the model, because the user has asked for that."""
 
-    With `new_head`, the parameters that lie outside the base model, or in its pooler, may lack one.
-    """
-    found, unexpected = _convert(model, stored)
+    new_head: bool = False
+    new_pooler: bool = False
+    other_shapes: bool = False
+    fewer_layers: bool = False
+
+
+def match(
+    model: Any,
+    stored: Mapping[str, Source],
+    name: str,
+    leeway: Leeway = Leeway(),  # noqa: B008
+    key_mapping: dict[str, str] | None = None,
+) -> dict[str, Source]:
+    """A source for each parameter that may not start anew, and for each buffer that the checkpoint holds."""
+    found, unexpected = convert(model, stored, key_mapping)
     _untie_what_differs(model, found)
     expected = model.state_dict(keep_vars=True)
     by_tensor = {id(expected[key]): (key, source) for key, source in found.items() if key in expected}
     sources, body = {}, set(map(id, model.base_model.parameters()))
     for own_name, tensor in named_weights(model).items():
         if id(tensor) not in by_tensor:
-            is_new = new_head and (id(tensor) not in body or ".pooler." in own_name)
-            if isinstance(tensor, torch.nn.Parameter) and not is_new:
-                raise _mismatch(name, f"it has no {own_name}")
+            if isinstance(tensor, torch.nn.Parameter):
+                _require_optional(model, own_name, id(tensor) in body, leeway, name)
             continue
         key, source = by_tensor[id(tensor)]
         if source.dtype.is_complex and not tensor.is_complex():
@@ -50,22 +62,46 @@ def match(model: Any, stored: Mapping[str, Source], name: str, new_head: bool = 
         if tensor.is_floating_point() and not source.dtype.is_floating_point and tensor.is_meta:
             raise quantized(f"{key} is stored as {source.dtype}")
         if source.shape != tuple(tensor.shape):
+            if leeway.other_shapes:
+                continue
             raise _mismatch(
                 name, f"{key} has shape {list(source.shape)}, and the config needs {list(tensor.shape)}"
             )
         sources[own_name] = source
     if surplus := _surplus(model, unexpected):
-        raise _mismatch(name, f"it holds {surplus}, which the config leaves out")
+        if not leeway.fewer_layers:
+            raise _mismatch(name, f"it holds {surplus}, which the config leaves out")
+        warnings.warn(f"{name} holds {surplus}, which the given config leaves out.", stacklevel=1)
     return sources
+
+
+def _require_optional(model: Any, missing: str, is_in_body: bool, leeway: Leeway, name: str) -> None:
+    """Published checkpoints lack the tables that a model computes, and the vector for masked positions."""
+    is_computed = missing in (model._keys_to_ignore_on_save or ()) or (
+        not model.get_parameter(missing).requires_grad
+        and any(re.search(pattern, missing) for pattern in model._keys_to_ignore_on_load_missing or ())
+    )
+    is_for_masking = missing.rpartition(".")[2].startswith("mask")
+    is_new = (leeway.new_head and not is_in_body) or (leeway.new_pooler and ".pooler." in f".{missing}")
+    if is_computed or is_for_masking or is_new:
+        return
+    if leeway.new_pooler and not is_in_body:
+        raise LoadError(
+            f"The weights of {name} do not match {type(model).__name__}: it has no {missing}. To train a "
+            "new head, pass train=True; otherwise leave out model_class=."
+        )
+    raise _mismatch(name, f"it has no {missing}")
 
 
 def _mismatch(name: str, detail: str) -> LoadError:
     return LoadError(f"The weights of {name} do not match its config: {detail}. Use the files of one model.")
 
 
-def _convert(model: Any, stored: Mapping[str, Source]) -> tuple[dict[str, Source], list[str]]:
+def convert(
+    model: Any, stored: Mapping[str, Source], key_mapping: dict[str, str] | None = None
+) -> tuple[dict[str, Source], list[str]]:
     """Sources under the model's names, and the names that the model does not have."""
-    transforms = get_model_conversion_mapping(model)
+    transforms = get_model_conversion_mapping(model, key_mapping)
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
