@@ -15,8 +15,16 @@ _SAMPLING, _SPLITTING, _LOADING = "Sampling (greedy unless one is given)", "Devi
 
 
 def generate(
-    model: Annotated[str, Argument(help="A causal language model: its hub name or its folder.")],
-    prompt: Annotated[str, Option(help="The text to answer or continue; - reads it from stdin.")],
+    model: Annotated[str, Argument(help="A model that generates text: its hub name or its folder.")],
+    prompt: Annotated[
+        str | None, Option(help="The text to answer or continue; - reads it from stdin.")
+    ] = None,
+    image: Annotated[
+        list[str] | None, Option(metavar="FILE", help="An image to look at. May be repeated.")
+    ] = None,
+    audio: Annotated[
+        list[str] | None, Option(metavar="FILE", help="A recording to listen to. May be repeated.")
+    ] = None,
     system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
     max_new_tokens: Annotated[int, Option(min=1, help="Stop after this many tokens.")] = 128,
@@ -71,9 +79,13 @@ def generate(
         raise MeshwrightError(
             "--temperature and --top-p take numbers, and --stop takes text that is not empty."
         )
+    if prompt is None and not (image or audio):
+        raise MeshwrightError("There is nothing to answer. Give --prompt, --image or --audio.")
     request = Request(
         model=os.path.abspath(model) if os.path.exists(model) else _text(model, "The model's name"),
-        prompt=_text(_read_stdin() if prompt == "-" else prompt, "The prompt"),
+        prompt=prompt and _text(_read_stdin() if prompt == "-" else prompt, "The prompt"),
+        images=[_file(path, "--image") for path in image or ()],
+        audio=[_file(path, "--audio") for path in audio or ()],
         system=system and _text(system, "--system"),
         raw=raw,
         max_new_tokens=max_new_tokens,
@@ -108,6 +120,13 @@ def generate(
         ray=ray,
     )
     raise typer.Exit(launch.run(job))
+
+
+def _file(path: str, flag: str) -> str:
+    """Every rank reads it, so a pipe will not do."""
+    if not os.path.isfile(whole := os.path.realpath(os.path.expanduser(path))):
+        raise MeshwrightError(f"{flag} {path}: there is no such file. Give the path of an ordinary file.")
+    return _text(whole, f"The path of {flag}")
 
 
 def _read_stdin() -> str:

@@ -14,7 +14,13 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from huggingface_hub import is_offline_mode
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils.hub import cached_file, cached_files
 
 from meshwright.capture.patching import replaced
@@ -126,6 +132,26 @@ class Repository:
             return AutoTokenizer.from_pretrained(
                 self.name, trust_remote_code=self.trust_remote_code, **self.hub
             )
+
+    @_or_from_cache
+    def processor(self) -> Any:
+        """For images or sound. If a model has only the parts of one, transformers finds its tokenizer."""
+        from transformers import AutoFeatureExtractor, AutoProcessor  # which are slow to import
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        options = {"trust_remote_code": self.trust_remote_code, **self.hub}
+        with self.explained("processor"), _any_unicode():
+            found = AutoProcessor.from_pretrained(self.name, **options)
+            if isinstance(found, PreTrainedTokenizerBase) and (
+                file := self.optional_file("preprocessor_config.json")
+            ):
+                kind: Any = (
+                    AutoFeatureExtractor
+                    if "sampling_rate" in json.loads(file.read_bytes())
+                    else AutoImageProcessor
+                )
+                return kind.from_pretrained(self.name, **options)
+            return found
 
     @_or_from_cache
     def tensors(self, config: Any = None) -> dict[str, Source]:

@@ -16,7 +16,9 @@ _CHUNK = 30_000
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     model: str
-    prompt: str
+    prompt: str | None
+    images: list[str]
+    audio: list[str]
     system: str | None
     raw: bool
     max_new_tokens: int

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import json
 import resource
-import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from meshwright.capture.own_forward import OWN_CLASS
 from meshwright.distributed.init import current_job
-from meshwright.errors import LoadError, MeshwrightError
-from meshwright.hf.context_length import check_length, context_length
+from meshwright.errors import MeshwrightError
+from meshwright.hf.model_classes import concrete_class, likely_classes, saved_class
 from meshwright.hf.pretrained import load
+from meshwright.hf.prompts import Prompt, prompt_for, require_generating
 from meshwright.hf.repository import Repository
 from meshwright.hf.request import Request
 from meshwright.hf.streaming import streamer_for
@@ -26,9 +27,7 @@ def generate(request: Request) -> None:
     if world.rank != 0:
         transformers.logging.disable_progress_bar()
     repository = Repository(request.model, request.hub_options(), request.trust_remote_code)
-    config, tokenizer = world.run_on_all(lambda: (repository.config(), repository.tokenizer()))
-    prompt = _prompt_ids(request, config, tokenizer)
-    new_tokens = _new_tokens(request, config, len(prompt))
+    kind, tokenizer, prompt = world.run_on_all(lambda: _prepare(request, repository))
     options: dict[str, Any] = {
         "strategy": request.strategy,
         "memory": request.memory,
@@ -37,67 +36,53 @@ def generate(request: Request) -> None:
         "shown": not request.quiet,
     }
     mesh = Mesh(**request.mesh) if request.mesh else None
-    model = load(world, repository, mesh, request.dtype, seq=len(prompt) + new_tokens, **options)
+    seq = len(prompt.ids) + prompt.new_tokens if prompt.ids else None
+    model = load(world, repository, mesh, request.dtype, seq=seq, model_class=kind, **options)
+    require_generating(request, type(model))
 
     torch.manual_seed(torch.seed() if request.seed is None else request.seed)
     settings = request.generation_options() | _stop_options(request, model, tokenizer)
-    stream = streamer_for(tokenizer) if world.rank == 0 and not request.as_json else None
-    ids = torch.tensor([prompt])
-    settings |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": new_tokens, "streamer": stream}
+    # A model's own `generate` may run several loops, and take back what an earlier one gave.
+    streams = getattr(type(model), OWN_CLASS).generate is transformers.GenerationMixin.generate
+    if streams and world.rank == 0 and not request.as_json:
+        settings["streamer"] = streamer_for(tokenizer)
+    inputs = transformers.BatchFeature(prompt.inputs).to(model.dtype)
     try:
-        output = model.generate(ids, **settings)
+        output = model.generate(**inputs, max_new_tokens=prompt.new_tokens, **settings)
     except ValueError as error:  # how transformers refuses a setting
         reason = " ".join(str(error).split())
         raise MeshwrightError(f"{reason} Check the flags and the model's generation_config.json.") from None
+    token_ids = _new_ids(model, prompt, output[0].tolist())
+    text = tokenizer.decode(token_ids, skip_special_tokens=True)
     if request.as_json:
         param_bytes = sum(parameter.nbytes for parameter in model.parameters())
         own = {"device": str(world.device), "param_bytes": param_bytes, "peak_rss_bytes": _peak_rss_bytes()}
         ranks = [json.loads(each) for each in world.exchange(json.dumps(own).encode())]
-        token_ids = output[0, len(prompt) :].tolist()
-        text = tokenizer.decode(token_ids, skip_special_tokens=True)
         if world.rank == 0:
             print(json.dumps({"text": text, "token_ids": token_ids, "ranks": ranks}))
+    elif world.rank == 0 and not streams:
+        print(text.strip())
 
 
-def _prompt_ids(request: Request, config: Any, tokenizer: Any) -> list[int]:
-    if tokenizer.chat_template and not request.raw:
-        roles = {"system": request.system, "user": request.prompt}
-        chat = [{"role": role, "content": text} for role, text in roles.items() if text is not None]
-        try:
-            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)[
-                "input_ids"
-            ]
-        except Exception as error:
-            raise LoadError(f"The chat template of {request.model} failed: {error}. Try --raw.") from None
-    elif request.system is not None:
-        raise MeshwrightError("--system needs a chat template, and none is in use. Put the text in --prompt.")
-    else:
-        ids = tokenizer(request.prompt)["input_ids"]
-    if not ids and request.prompt:
-        raise LoadError(
-            f"The tokenizer of {request.model} knows no token of the prompt. Are its files missing?"
-        )
-    if not ids:
-        raise MeshwrightError("The prompt is empty. Give some text with --prompt.")
-    vocabulary = getattr(config.get_text_config(decoder=True), "vocab_size", None)
-    if vocabulary and max(ids) >= vocabulary:
-        raise LoadError(
-            f"The tokenizer of {request.model} gives the token {max(ids)}, and the model has only "
-            f"{vocabulary}. Use the files of one model."
-        )
-    return list(ids)
+def _prepare(request: Request, repository: Repository) -> tuple[Any, Any, Prompt]:
+    """The class to ask for, the tokenizer and the prompt. Their faults show before any weight is read."""
+    base, adapter = repository.base_and_adapter()
+    config = base.config()
+    # An adapter may bring a vocabulary or a chat template of its own.
+    texts = repository if adapter and repository.optional_file("tokenizer_config.json") else base
+    tokenizer, has_media = texts.tokenizer(), bool(request.images or request.audio)
+    kind = saved_class(config, base) if has_media else likely_classes(config, base)[0]
+    is_remote = request.trust_remote_code and getattr(config, "auto_map", None)
+    prompt = prompt_for(request, base, config, None if is_remote else concrete_class(kind, config), tokenizer)
+    return kind if has_media else None, tokenizer, prompt
 
 
-def _new_tokens(request: Request, config: Any, prompt_tokens: int) -> int:
-    """The last new token is never fed back, so it needs no place in the context."""
-    check_length(config, prompt_tokens)
-    limit = context_length(config)
-    if limit is None or prompt_tokens + request.max_new_tokens <= limit + 1:
-        return request.max_new_tokens
-    room = limit + 1 - prompt_tokens
-    if not request.quiet:
-        print(f"The model's context of {limit} tokens leaves room for {room} new ones.", file=sys.stderr)
-    return room
+def _new_ids(model: Any, prompt: Prompt, output: list[int]) -> list[int]:
+    """Most models return the tokens that they started from too."""
+    start = (
+        [model.generation_config.decoder_start_token_id] if model.config.is_encoder_decoder else prompt.ids
+    )
+    return output[len(start) :] if output[: len(start)] == start else output
 
 
 def _stop_options(request: Request, model: Any, tokenizer: Any) -> dict[str, Any]:
