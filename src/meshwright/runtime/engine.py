@@ -8,7 +8,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,6 +51,12 @@ class EngineConfig:
     """In training each shard draws its own mask. Without this, all ranks draw what one device would."""
 
 
+class _Switches(NamedTuple):
+    own: int = 0
+    agreed: int = 0
+    """Rank 0's, since that rank captures."""
+
+
 class Engine:
     def __init__(
         self,
@@ -81,6 +87,7 @@ class Engine:
         self._seeds = config.splits_dropout and self.trains and world.size > 1
         self._consistency = ConsistencyCheck(world, searched.execution.data_axes is not None)
         self._caches: dict[str, VariantCache] = {}
+        self._switches: dict[str, _Switches] = defaultdict(_Switches)
         self._said: set[str] = set()
         self._searched_kind = None
         if example and not (searched.graph.as_written or searched.graph.sets_up):
@@ -202,7 +209,7 @@ class Engine:
         return self._caches[part]
 
     def _with_mode(self, call: Arguments, part: str = "") -> Arguments:
-        call.mode = self._cache_of(part).guard.mode
+        call.mode = self._cache_of(part).guard.mode ^ self._switches[part].agreed
         return call
 
     def _start_check(self, call: Arguments, part: str) -> None:
@@ -218,10 +225,13 @@ class Engine:
             has_changed=cache.guard.is_changed(),
             has_checked_kernels=self.kernel_checks.has_unreported,
             has_touched_weights=is_touched or (is_new and is_outermost),
+            has_switched=(switches := cache.guard.switches) != self._switches[part].own,
         )
         title = f"{part} of {self.title}" if part else self.title
         changes = self._consistency.start(title, self._with_mode(call, part), changes, self.backend.transfers)
         self._is_observed_somewhere = changes.is_observed
+        if changes.has_switched:
+            self._switches[part] = _Switches(switches, self.world.numbers(switches)[0][0])
         if changes.has_checked_kernels:
             self.kernel_checks.agree(self.world)
         if is_outermost:
@@ -232,6 +242,7 @@ class Engine:
             self.follow_changes()
         if changes.has_changed:
             self._forget_searched_call()
+        if changes.has_changed or changes.has_switched:
             vars(self).pop("replays", None)
         cache.note_call(changes.has_changed)
 

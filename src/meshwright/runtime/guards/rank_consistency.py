@@ -21,6 +21,7 @@ class Changes(NamedTuple):
     has_changed: bool
     has_checked_kernels: bool
     has_touched_weights: bool
+    has_switched: bool = False
     is_observed: bool = False
     has_threads: bool = False
 
