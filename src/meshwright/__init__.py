@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from meshwright.checking.verify import verify
     from meshwright.distributed.init import device, init, rank, world_size
     from meshwright.hf.pretrained import from_pretrained
+    from meshwright.hf.trainers.accelerator import Accelerator
+    from meshwright.hf.trainers.trainer import Trainer, trainer_class
     from meshwright.planning.plan import Plan, plan
     from meshwright.runtime.module import plan_of, program_of
     from meshwright.runtime.parallelize import parallelize
@@ -31,9 +33,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Accelerator": "hf.trainers.accelerator",
     "DistOp": "sharding.dist_op",
     "Mesh": "sharding.mesh",
     "Plan": "planning.plan",
+    "Trainer": "hf.trainers.trainer",
     "clip_grad_norm_": "training.clipping",
     "data_shard": "training.data",
     "device": "distributed.init",
@@ -53,15 +57,18 @@ _HOMES = {
     "shard_op": "capture.annotations",
     "shard_tensor": "capture.annotations",
     "simulate": "checking.simulate",
+    "trainer_class": "hf.trainers.trainer",
     "verify": "checking.verify",
     "whole": "runtime.shard_tensor",
     "world_size": "distributed.init",
 }
 __all__ = [
+    "Accelerator",
     "DistOp",
     "Mesh",
     "MeshwrightError",
     "Plan",
+    "Trainer",
     "clip_grad_norm_",
     "data_shard",
     "device",
@@ -81,6 +88,7 @@ __all__ = [
     "shard_op",
     "shard_tensor",
     "simulate",
+    "trainer_class",
     "verify",
     "whole",
     "world_size",

@@ -42,7 +42,7 @@ class _Settings(msgspec.Struct):
 
 def adapted(model: torch.nn.Module, adapter: Any, trains: bool) -> Any:
     """A `PeftModel`. Only the adapter's new parameters have values; see `is_placeholder`."""
-    config = _config(adapter)
+    config = lora_config(adapter)
     config.inference_mode = not trains
     placeholders: dict[int, Any] = {id(each): _placeholder(each) for each in model.parameters()}
     try:
@@ -71,7 +71,7 @@ def _placeholder(parameter: torch.Tensor) -> torch.nn.Parameter:
     return torch.nn.Parameter(value.expand(parameter.shape), parameter.requires_grad)
 
 
-def _config(adapter: Any) -> Any:
+def lora_config(adapter: Any) -> Any:
     peft = _peft()
     if isinstance(adapter, str | os.PathLike):
         adapter = _read_config(Path(adapter).expanduser() / "adapter_config.json")

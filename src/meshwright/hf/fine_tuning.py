@@ -1,18 +1,34 @@
-"""The methods of transformers and PEFT that change or save the weights, for a split model."""
+"""PEFT's methods, for a split model with an adapter."""
 
 from __future__ import annotations
 
-import functools
+import math
 import os
+import sys
+from collections.abc import Callable
 from typing import Any
 
-from meshwright.distributed.world import WAIT_SECONDS
+import torch
+
+from meshwright.distributed.init import current_job
+from meshwright.distributed.world import WAIT_SECONDS, World
 from meshwright.hf.adapter import Adapter
-from meshwright.runtime.save_pretrained import SavesPretrained, export
+from meshwright.runtime.module import SplitModule, engine_of, gives_shards, giving_shards, mix_in
+from meshwright.runtime.save_pretrained import SavesPretrained
+from meshwright.training.whole_state import whole_weights
+from meshwright.weights.export import write_folder
+from meshwright.weights.shard import shard_in
 
 
-class FineTuning(SavesPretrained):
-    _meshwright_adapter: Adapter | None = None
+def is_peft_model(model: object) -> bool:
+    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+class SplitPeftModel:
+    """Mixed into a `PeftModel` around a model that is split, or is about to be."""
+
+    get_base_model: Callable[[], Any]
+    parameters: Callable[[], Any]
 
     def save_pretrained(
         self,
@@ -21,10 +37,78 @@ class FineTuning(SavesPretrained):
         timeout: float = WAIT_SECONDS,
         **options: Any,
     ) -> None:
+        """Every rank calls this. Rank 0 gathers the adapter, and writes it."""
+        write, base = super().save_pretrained, self.get_base_model()  # type: ignore[misc]
+        if gives_shards() or options.get("state_dict") is not None:  # the caller has gathered the weights
+            write(save_directory, *args, **options)
+            return
+        world = engine_of(base).world if isinstance(base, SplitModule) else current_job()
+        with world.lock:
+            world.require_all_ranks("save_pretrained", timeout)
+            options["state_dict"] = whole_state_to_save(world, self)
+            with giving_shards():
+                write_folder(world, save_directory, lambda folder: write(folder, *args, **options))
+
+    def get_nb_trainable_parameters(self) -> tuple[int, int]:
+        sizes = [
+            (math.prod(shard.shape if (shard := shard_in(each)) else each.shape), each.requires_grad)
+            for each in self.parameters()
+        ]
+        return sum(size for size, learns in sizes if learns), sum(size for size, _ in sizes)
+
+
+def whole_state_to_save(world: World, model: Any) -> dict[str, Any]:
+    """On rank 0, the state dict without the frozen matrices that an adapter's files never hold."""
+    with giving_shards():
+        state = model.state_dict(keep_vars=True)
+    weights = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
+    if is_peft_model(model):
+        tables = [getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
+        embeddings = {id(each) for table in filter(None, tables) for each in table.parameters()}
+        state = weights = {
+            name: each
+            for name, each in weights.items()
+            if each.ndim < 2 or id(each) in embeddings or model.peft_config.keys() & name.split(".")
+        }
+    return {**state, **whole_weights(world, weights, "save_pretrained", keeps=world.rank == 0)}
+
+
+class _OfPeftModel:
+    """A method that the model has for as long as it has an adapter."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, model: FineTuning | None, owner: type) -> Any:
+        return self if model is None else getattr(peft_model_of(model), self._name)
+
+
+class FineTuning(SavesPretrained):
+    _meshwright_adapter: Adapter | None = None
+
+    disable_adapter = _OfPeftModel()
+    merge_adapter = _OfPeftModel()
+    unmerge_adapter = _OfPeftModel()
+    merge_and_unload = _OfPeftModel()
+    unload = _OfPeftModel()
+    get_nb_trainable_parameters = _OfPeftModel()
+    print_trainable_parameters = _OfPeftModel()
+
+    def save_pretrained(self, *args: Any, **options: Any) -> None:
         """A folder that plain transformers loads; with an adapter, the adapter alone, for plain PEFT."""
-        adapter = self._meshwright_adapter
-        if adapter is None:
-            super().save_pretrained(save_directory, *args, timeout=timeout, **options)
+        if (wrapper := peft_model_of(self)) is None:
+            super().save_pretrained(*args, **options)
         else:
-            write = functools.partial(adapter.write, **options)
-            export(self, save_directory, timeout, write, adapter.names.__contains__)
+            assert self._meshwright_adapter
+            options.setdefault("save_embedding_layers", self._meshwright_adapter.has_own_embeddings(self))
+            wrapper.save_pretrained(*args, **options)
+
+
+def peft_model_of(model: Any) -> Any:
+    """The `PeftModel` around what `from_pretrained` loaded with an adapter. None once that is unloaded."""
+    adapter = getattr(type(model), "_meshwright_adapter", None)
+    if adapter is None or "peft_config" not in vars(model):
+        return None
+    wrapper = adapter.wrapper_around(model)
+    mix_in(wrapper, SplitPeftModel)
+    return wrapper

@@ -54,6 +54,10 @@ class Dispatcher:
         engine, axes = self.engine, self.engine.searched.execution.data_axes or ()
         return LocalCalls(engine, axes) if shard_of(engine.mesh, axes, engine.world.rank)[1] > 1 else None
 
+    def take_whole_inputs(self) -> None:
+        """From now on, even if the model was split for local ones."""
+        self.local_calls = None
+
     @functools.cached_property
     def _is_split(self) -> bool:
         return bool(split_modules(self.engine.searched))

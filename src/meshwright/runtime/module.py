@@ -19,7 +19,7 @@ from meshwright.planning.plan import Plan
 from meshwright.runtime.dispatch import Dispatcher, holds_shards, route, unpicklable
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.guards.shard_access import ShardTable
-from meshwright.runtime.guards.wrappers import RefusedTo
+from meshwright.runtime.guards.wrappers import NotForwarded, RefusedToWrappers
 from meshwright.runtime.local_inputs.batch import Call
 from meshwright.weights.shard import shard_in
 
@@ -31,9 +31,9 @@ class SplitModule(torch.nn.Module):
 
     _meshwright_dispatcher: Dispatcher
 
-    # The first things that these two ask of a model, before they would overwrite or average its shards.
-    hf_device_map = RefusedTo("transformers.trainer", "transformers' Trainer")
-    _ddp_params_and_buffers_to_ignore = RefusedTo("torch.nn.parallel.distributed", "DistributedDataParallel")
+    # The first things that trainers and wrappers ask of a model, before they would average its shards.
+    hf_device_map = RefusedToWrappers()
+    _ddp_params_and_buffers_to_ignore = RefusedToWrappers()
 
     @property
     def _meshwright(self) -> Engine:
@@ -55,6 +55,7 @@ class SplitModule(torch.nn.Module):
             "meshwright.load(folder, model) for a checkpoint."
         )
 
+    @NotForwarded
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """An independent split model. It takes no collective, and its programs are built as it is called."""
         if own := getattr(super(), "__deepcopy__", None):
@@ -89,8 +90,12 @@ def giving_shards() -> Iterator[None]:
         _is_gathering.reset(token)
 
 
+def gives_shards() -> bool:
+    return _is_gathering.get()
+
+
 def _refuse_shards(*_: Any) -> None:
-    if not _is_gathering.get():
+    if not gives_shards():
         raise ShardingError(
             "state_dict() would hold only this rank's shards. Use meshwright.full_state_dict(model), or "
             "meshwright.save(folder, model) for a checkpoint."
@@ -103,18 +108,20 @@ def engine_of(module: torch.nn.Module) -> Engine:
     return module._meshwright
 
 
+def mix_in(module: torch.nn.Module, mixin: type) -> None:
+    """The class keeps its name, by which other libraries know the model."""
+    if not isinstance(module, mixin):
+        kind = type(module)
+        names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+        module.__class__ = type(kind.__name__, (mixin, kind), names)
+
+
 def install(
     module: torch.nn.Module, make: Callable[[torch.nn.Module], Engine], mixin: type[SplitModule]
 ) -> None:
     """From here on, calling `module` runs this rank's programs."""
     dispatcher, original = Dispatcher(make), type(module)
-    for path, part in module.named_modules():
-        for name in torch_compat.WEIGHT_TABLES:
-            if any(map(shard_in, getattr(part, name).values())):
-                setattr(part, name, ShardTable(getattr(part, name)))
-        if path and holds_shards(part):
-            route(part, path, dispatcher)
-            part.register_state_dict_pre_hook(_refuse_shards)
+    watch_parts(module, dispatcher)
     split_forward = torch.compiler.disable(mixin.forward)
 
     @functools.wraps(original.forward)  # callers such as transformers read its signature
@@ -129,6 +136,19 @@ def install(
     )
     module.__class__ = type(original.__name__, (mixin, original), members | {OWN_CLASS: original})
     dispatcher.engine_of(module)
+
+
+def watch_parts(module: torch.nn.Module, dispatcher: Dispatcher) -> None:
+    """Those that hold shards, and are not watched yet."""
+    for path, part in module.named_modules():
+        for name in torch_compat.WEIGHT_TABLES:
+            if not isinstance(table := getattr(part, name), ShardTable) and any(
+                map(shard_in, table.values())
+            ):
+                setattr(part, name, ShardTable(table))
+        if path and holds_shards(part) and OWN_FORWARD not in vars(part):
+            route(part, path, dispatcher)
+            part.register_state_dict_pre_hook(_refuse_shards)
 
 
 def plan_of(model: torch.nn.Module) -> Plan:

@@ -162,6 +162,10 @@ def _refuse_what_is_lost(module: torch.nn.Module, others: Snapshot, used: Collec
                     f"`{path}` shares memory with {name}, and would not follow its shards in training. "
                     "Register it as a buffer, or take it from the parameter inside forward."
                 )
+    refuse_gradient_hooks(module)
+
+
+def refuse_gradient_hooks(module: torch.nn.Module) -> None:
     for name, parameter in module.named_parameters():
         if any(torch_compat.gradient_hooks(parameter)):
             raise ShardingError(

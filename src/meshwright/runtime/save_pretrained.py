@@ -15,8 +15,8 @@ from meshwright.capture.patching import replaced
 from meshwright.distributed.world import WAIT_SECONDS
 from meshwright.runtime.dispatch import DispatchedForward
 from meshwright.runtime.engine import Engine
-from meshwright.runtime.module import SplitModule, engine_of, giving_shards
-from meshwright.runtime.state_dict import gathered, on_host
+from meshwright.runtime.module import SplitModule, engine_of, gives_shards, giving_shards
+from meshwright.runtime.state_dict import on_host
 from meshwright.weights.export import write_folder
 from meshwright.weights.names import named_weights
 
@@ -31,6 +31,9 @@ class SavesPretrained(SplitModule):
     ) -> None:
         """Every rank calls this. Rank 0 gathers the weights in its host's memory, and writes them."""
         write = super().save_pretrained  # type: ignore[misc]
+        if gives_shards() or options.get("state_dict") is not None:  # the caller has gathered the weights
+            write(save_directory, *args, **options)
+            return
         _export_whole(
             engine_of(self), self, save_directory, timeout, lambda folder: write(folder, *args, **options)
         )
@@ -63,23 +66,6 @@ class SavesPart:
 
 
 setattr(SavesPart, IS_INTERNAL, True)
-
-
-def export(
-    model: torch.nn.Module,
-    target: str | os.PathLike[str],
-    timeout: float,
-    write: Callable[[str, dict[str, torch.Tensor]], object],
-    is_wanted: Callable[[str], bool],
-) -> None:
-    """`write` takes a folder, and the wanted part of the whole state dict."""
-    engine = engine_of(model)
-    with engine.world.lock:
-        engine.world.require_all_ranks("save_pretrained", timeout)
-        engine.follow_changes()
-        state = gathered(model, 0, is_wanted)
-        with giving_shards():
-            write_folder(engine.world, target, lambda folder: write(folder, state))
 
 
 def _export_whole(

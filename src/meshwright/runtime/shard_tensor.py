@@ -75,6 +75,11 @@ class ShardTensor(torch.Tensor):
     def grad(self) -> None:
         self.grad = None
 
+    @property
+    def ds_shape(self) -> torch.Size:
+        """DeepSpeed's name for the whole shape, by which PEFT sizes an adapter."""
+        return torch.Size(vars(self)[SHARD].shape)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"This rank's shard of {vars(self)[SHARD].name}:\n{_unmarked(self)!r}"
 
@@ -139,6 +144,12 @@ def mark(tensor: torch.Tensor, shard: Shard) -> torch.Tensor:
     elif issubclass(kind, torch.nn.Parameter) and not issubclass(kind, ShardTensor):
         tensor.__class__ = _class_with_mark(kind)
     return tensor
+
+
+def unmark(tensor: torch.Tensor) -> None:
+    """Makes this very object an ordinary tensor again."""
+    tensor.__class__ = _class_without_mark(tensor)
+    del vars(tensor)[SHARD]
 
 
 @contextlib.contextmanager

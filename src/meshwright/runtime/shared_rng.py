@@ -41,6 +41,13 @@ def drawing_as_first_rank(world: World, in_python_too: bool = False) -> Iterator
         yield
 
 
+def draw_as_first_rank(world: World) -> None:
+    """From here on, with Python's and NumPy's generators too."""
+    world.align_random_state()
+    for generator in (_PYTHONS, _NUMPYS):
+        generator.write(world.exchange(b"" if world.rank else generator.read())[0])
+
+
 def _torchs(device: torch.device) -> _Generator:
     return _Generator(
         lambda: bytes_of(random_state(device)).tobytes(),

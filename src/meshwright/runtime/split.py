@@ -26,6 +26,7 @@ from meshwright.runtime.guards.total_norm import guard_clipping
 from meshwright.runtime.load_shards import load_shards
 from meshwright.runtime.module import SplitModule, install
 from meshwright.runtime.save_pretrained import SavesPart
+from meshwright.runtime.whole_edits import enable_edits
 from meshwright.sharding.mesh import Mesh
 from meshwright.support.progress import SILENT, Progress
 from meshwright.weights.names import named_weights
@@ -108,6 +109,7 @@ def split(
         return Engine(planner, searched, world, config, title=title, example=example, original=guard)
 
     install(module, make_engine, mixin)
+    enable_edits(module)
     if trains:
         optimizers.guard_optimizers()
         guard_clipping()

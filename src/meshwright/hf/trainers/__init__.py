@@ -1,0 +1,1 @@
+"""Accelerate, transformers' `Trainer` and TRL on split models."""

@@ -1,0 +1,109 @@
+"""transformers' `Trainer` and its subclasses, on a split model."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from typing import Any, TypeVar
+
+import torch
+import transformers
+
+from meshwright.capture.patching import replaced
+from meshwright.errors import MeshwrightError
+from meshwright.hf.fine_tuning import peft_model_of
+from meshwright.hf.trainers import loss_only, trl
+from meshwright.hf.trainers.accelerator import Accelerator
+from meshwright.hf.trainers.arguments import of_one_process
+from meshwright.hf.trainers.checkpoints import Checkpoints
+from meshwright.hf.trainers.named_models import lazy_model
+from meshwright.hf.trainers.splitting import OPTIONS
+
+T = TypeVar("T", bound=type)
+_STEPS = ("training_step", "compute_loss")
+
+
+class _OfTrainer(Accelerator):
+    """The trainer's arguments size the batches, with a part for each rank that the batch is split over."""
+
+    _is_of_trainer = True
+
+
+class _Splitting(Checkpoints):
+    """Comes before the trainer's own class."""
+
+    _meshwright_knows_shards = True
+    args: Any
+
+    def __init__(self, model: Any = None, *args: Any, **options: Any) -> None:
+        kinds = type(self).__mro__[type(self).__mro__.index(_Splitting) + 1 :]
+        taken = {name for each in kinds for name in inspect.signature(each.__init__).parameters}  # type: ignore[misc]
+        self._split_options = {name: options.pop(name) for name in OPTIONS - taken if name in options}
+        self._loading: dict[str, Any] = {}
+        if isinstance(model, str | os.PathLike):
+            self._loading = {name: options.pop(name) for name in options.keys() - taken}
+            model = os.fspath(model) if trl.is_of_trl(type(self)) else lazy_model(model, self._loading)
+        with trl.adapting(type(self), self._loading):
+            super().__init__(peft_model_of(model) or model, *args, **options)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        make = functools.partial(_OfTrainer, **self._split_options)
+        with replaced(transformers.trainer, "Accelerator", make):
+            super().create_accelerator_and_postprocess()
+        self.args = of_one_process(self.args, self.accelerator)
+        if self.model is not None:
+            self.accelerator.adopt(self.model)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().call_model_init(*args, **kwargs)
+        model = peft_model_of(model) or model
+        self.accelerator.adopt(model)
+        return model
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._train_batch_size = self.args.train_batch_size
+        with trl.adapting(type(self), self._loading):
+            result = super().train(*args, **kwargs)
+        self.accelerator.wait_for_everyone()
+        return result
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with trl.adapting(type(self), self._loading):
+            return super().evaluation_loop(*args, **kwargs)
+
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        step = super().training_step
+        if self._needs_only_loss() and loss_only.core_of(model) is not None:
+            return loss_only.step(self, model, lambda probe: step(probe, *args, **kwargs))
+        return step(model, *args, **kwargs)  # type: ignore[no-any-return]
+
+    def _needs_only_loss(self) -> bool:
+        others = (each for each in type(self).__mro__ if each not in (_Splitting, transformers.Trainer))
+        is_overridden = any(name in vars(each) for each in (self, *others) for name in _STEPS)
+        return not (is_overridden or self.compute_loss_func or self.label_smoother)
+
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super()._get_dataloader(*args, **kwargs)
+        if "rank" in (seeding := getattr(loader.worker_init_fn, "keywords", {})):
+            seeding["rank"] = 0  # the workers of all ranks make the same batches
+        return loader
+
+    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+        """Only its shards go there."""
+
+
+@functools.cache
+def trainer_class(kind: T) -> T:
+    """The subclass of `kind`, itself a subclass of transformers' `Trainer`, that splits its model.
+
+    It also takes a name as its model, and the options of `from_pretrained`.
+    """
+    if not (isinstance(kind, type) and issubclass(kind, transformers.Trainer)):
+        raise MeshwrightError(f"trainer_class takes a subclass of transformers' Trainer, not {kind!r}.")
+    if issubclass(kind, _Splitting):
+        return kind
+    return type(kind.__name__, (_Splitting, kind), {"__module__": "meshwright"})  # type: ignore[return-value]
+
+
+Trainer = trainer_class(transformers.Trainer)
