@@ -124,7 +124,9 @@ def plan_with_state(
     kwargs: Mapping[str, Any] | None,
     mesh: Mesh,
     options: Mapping[str, Any],
+    search: Callable[[Planner, Arguments], PlacedGraph] | None = None,
 ) -> Plan:
+    """`search` stands in for the planner's, for a caller that knows more calls of the model than this."""
     adapter, options = (
         options.get("adapter"),
         {name: each for name, each in options.items() if name != "adapter"},
@@ -140,7 +142,7 @@ def plan_with_state(
     call = Arguments(args, kwargs, state, device_type, parsed.train)
     # Without the device, the CPU's autocast is the only one that can be switched on.
     call.autocast = call.autocast or autocast_dtype("cpu")
-    placed = planner.search(call, call, None)
+    placed = search(planner, call) if search else planner.search(call, call, None)
     return Plan(placed, planner.costs(placed.graph), parsed.memory, parsed.pins)
 
 
