@@ -24,6 +24,8 @@ class Subject:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     state: State | None = None
+    search: Any = None
+    """As `plan_with_state` takes it."""
 
 
 def load(
@@ -54,7 +56,7 @@ def load(
     repository = Repository(os.path.expanduser(name), {}, trust_remote_code)
     build = example_inputs.to_verify if with_weights else example_inputs.to_plan
     built = build(repository, batch or default_batch, seq, dtype, train)
-    return Subject(f"{name} ({built.description})", built.model, (), built.kwargs, STATE)
+    return Subject(f"{name} ({built.description})", built.model, (), built.kwargs, STATE, built.search)
 
 
 def _call(file: Path, function: str) -> object:

@@ -139,7 +139,7 @@ def _search(subject: "Subject", axes: dict[str, int], options: dict[str, Any]) -
     call = (subject.model, subject.args, subject.kwargs)
     if subject.state is None:
         return plan(*call, mesh=Mesh(**axes), **options)
-    return plan_with_state(subject.state, *call, Mesh(**axes), options)
+    return plan_with_state(subject.state, *call, Mesh(**axes), options, subject.search)
 
 
 def _document(summary: "Summary") -> dict[str, Any]:

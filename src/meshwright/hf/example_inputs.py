@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import DynamicCache
+from transformers import BatchFeature, DynamicCache
 
-from meshwright.errors import LoadError
-from meshwright.hf import meta_model, weight_mapping
+from meshwright.capture.call import Arguments
+from meshwright.capture.graph_breaks import ModelFailure
+from meshwright.capture.lora import adapted
+from meshwright.distributed.thread_world import run_ranks
+from meshwright.distributed.world import World
+from meshwright.errors import LoadError, MeshwrightError
+from meshwright.hf import meta_model
 from meshwright.hf.compat import cache_argument
+from meshwright.hf.example_calls import ExampleCalls, without_call
 from meshwright.hf.input_shapes import Inputs, UnknownInput, main_input
-from meshwright.hf.model_classes import saved_class
+from meshwright.hf.model_classes import adapted_class, saved_class
+from meshwright.hf.reading import read_model
 from meshwright.hf.repository import Repository
+from meshwright.planning.placed_graph import PlacedGraph
+from meshwright.planning.planner import Planner
+from meshwright.support.progress import SILENT
 from meshwright.weights.names import named_weights
+from meshwright.weights.sources import FromRankZero
 
 _PLANNED_TOKENS, _VERIFIED_TOKENS = 256, 16
+_IMAGE = (64, 256, 3)
+"""A wide one, of which a model that cuts images into tiles makes few."""
 _OWN_CALL = "Write a function that returns (model, args, kwargs), and give it as file.py:function."
 
 
@@ -27,17 +44,37 @@ class Example:
     kwargs: dict[str, Any]
     description: str
     """Such as "bfloat16, batch 16 x 8192 tokens"."""
+    search: Callable[[Planner, Arguments], PlacedGraph] | None = None
 
 
 def to_plan(repository: Repository, batch: int, seq: int | None, dtype: str | None, train: bool) -> Example:
-    """Reads only config.json; the parameters have no values. A causal model fills a KV cache."""
+    """Reads only the configs; the parameters have no values. A causal model fills a KV cache."""
+    repository, adapter = repository.base_and_adapter()
     config = repository.config()
     chosen = meta_model.choose_dtype(dtype, config, {}, has_bfloat16=True)
-    model = meta_model.build(repository, config, chosen, saved_class(config, repository)).train(train)
-    example = _example(Inputs(model, batch, chosen), seq, _PLANNED_TOKENS, train)
-    if not train and model.can_generate() and not config.is_encoder_decoder:
-        example.kwargs.update(_first_step(model))
-    return example
+    kind = (adapter and adapted_class(adapter)) or saved_class(config, repository)
+    model = meta_model.build(repository, config, chosen, kind).train(train)
+    model = adapted(model, adapter, train).get_base_model() if adapter else model
+    inputs, why = Inputs(model, batch, chosen), ""
+    try:
+        inputs.of_length(1, seq)
+    except UnknownInput as error:
+        example, why = Example(model, {}, f"{_named(chosen)}, weights only"), str(error)
+    else:
+        example = _example(inputs, seq, _PLANNED_TOKENS, train)
+        if not train and model.can_generate() and not config.is_encoder_decoder:
+            example.kwargs.update(_first_step(model))
+
+    def search(planner: Planner, call: Arguments) -> PlacedGraph:
+        reason, of_part = why, ExampleCalls(planner.module, batch, None, train, planner.device_type).of_part
+        if not reason:
+            try:
+                return planner.search(call, call, None, part_calls=of_part)
+            except ModelFailure as failure:
+                reason = str(failure)
+        return without_call(planner, None, f"{reason} {_OWN_CALL}", of_part, SILENT)
+
+    return replace(example, search=search)
 
 
 def training_inputs(model: Any, batch: int, seq: int | None) -> dict[str, Any]:
@@ -47,19 +84,95 @@ def training_inputs(model: Any, batch: int, seq: int | None) -> dict[str, Any]:
 
 def to_verify(repository: Repository, batch: int, seq: int | None, dtype: str | None, train: bool) -> Example:
     """Real weights and seeded inputs. The model is in eval mode, since dropout would differ between runs."""
-    config, stored = repository.config(), repository.tensors()
-    chosen = meta_model.choose_dtype(dtype or "float32", config, stored, has_bfloat16=True)
-    model = meta_model.build(repository, config, chosen, saved_class(config, repository))
-    inputs = Inputs(model, batch, chosen, torch.Generator().manual_seed(0))
+    base, adapter = repository.base_and_adapter()
+    kind = (adapter and adapted_class(adapter)) or saved_class(base.config(), base)
+    (model,) = run_ranks(1, lambda world: _with_weights(world, repository, kind, dtype or "float32"))
+    inputs = Inputs(model, batch, model.dtype, torch.Generator().manual_seed(0))
+    has_towers = any(hasattr(model.config, name) for name in ("vision_config", "audio_config"))
+    if seq is None and (has_towers or not _runs(inputs)) and (example := _processed(base, inputs, train)):
+        return example
     example = _example(inputs, seq, _VERIFIED_TOKENS, train)
-    sources = weight_mapping.match(model, stored, repository.name)
-    for name, tensor in named_weights(model).items():
-        if name in sources:
-            values = sources[name].read({}).to(tensor.dtype)
-            if isinstance(tensor, torch.nn.Parameter):
-                values = torch.nn.Parameter(values, tensor.requires_grad)
-            torch.utils.swap_tensors(tensor, values)  # in place, so tied weights stay tied
+    if has_towers and model.can_generate():
+        warnings.warn(
+            "Only text is passed, so the parts for images and sound are not verified. They need the model's "
+            "processor, and no --seq.",
+            stacklevel=1,
+        )
     return example
+
+
+def _with_weights(world: World, repository: Repository, kind: Any, dtype: str) -> Any:
+    model, sources, _ = read_model(world, repository, trains=False, dtype=dtype, model_class=kind)
+    weights = named_weights(model)
+    for name, source in sources.items():
+        if isinstance(source, FromRankZero):
+            source.agree(world)
+        values = source.read({}).to(weights[name].dtype)
+        if isinstance(weights[name], torch.nn.Parameter):
+            values = torch.nn.Parameter(values, values.is_floating_point())
+        torch.utils.swap_tensors(weights[name], values)  # in place, so tied weights stay tied
+    return model
+
+
+@torch.no_grad()
+def _runs(inputs: Inputs) -> bool:
+    """Whether the config gives the shapes of all that the model needs. Of tokens, it does."""
+    if main_input(inputs.model) == "input_ids":
+        return True
+    try:
+        inputs.model(**replace(inputs, batch=1, random=torch.Generator()).call(None, 2))
+    except Exception:
+        return False
+    return True
+
+
+def _processed(repository: Repository, inputs: Inputs, train: bool) -> Example | None:
+    """What the model's processor makes of an image or a sound of noise. None if it has no processor."""
+    from meshwright.hf.media_inputs import MediaProcessor  # plain text need not wait for this import
+
+    model, random = inputs.model, np.random.default_rng(0)
+    try:
+        processor = MediaProcessor.of(repository)
+        images = [random.integers(256, size=_IMAGE, dtype=np.uint8)] * processor.takes_images
+        sounds = [
+            random.normal(0, 0.1, rate).astype(np.float32) for rate in [processor.sampling_rate] if rate
+        ]
+        if processor.has_template:
+            made = processor.chat("Describe it.", None, images, sounds)
+        else:
+            made = processor.plain(
+                "Describe it." if main_input(model) == "input_ids" else None, images, sounds
+            )
+    except MeshwrightError:
+        return None
+    kwargs = {
+        name: torch.cat([each] * inputs.batch) if isinstance(each, torch.Tensor) else each
+        for name, each in BatchFeature(dict(made)).to(inputs.dtype).items()
+    }
+    parameters = inspect.signature(model.forward).parameters
+    kwargs |= {"use_cache": False} if "use_cache" in parameters or model.can_generate() else {}
+    has_decoder = model.config.is_encoder_decoder and "decoder_input_ids" in parameters
+    kwargs |= {"decoder_input_ids": inputs.ids(_VERIFIED_TOKENS)} if has_decoder else {}
+    if train:
+        tokens = (
+            kwargs["input_ids"].shape[1] if "input_ids" in kwargs and not has_decoder else _VERIFIED_TOKENS
+        )
+        with _suggesting_own_call():
+            kwargs |= inputs.labels(tokens)
+    media = " and ".join(["an image"] * len(images) + ["a second of sound"] * len(sounds))
+    return Example(model, kwargs, f"{_named(inputs.dtype)}, batch {inputs.batch} x {media}")
+
+
+@contextlib.contextmanager
+def _suggesting_own_call() -> Iterator[None]:
+    try:
+        yield
+    except UnknownInput as error:
+        raise LoadError(f"{error} {_OWN_CALL}") from None
+
+
+def _named(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _first_step(model: Any) -> dict[str, Any]:
@@ -74,15 +187,11 @@ def _first_step(model: Any) -> dict[str, Any]:
 
 def _example(inputs: Inputs, seq: int | None, default_tokens: int, train: bool) -> Example:
     model, main = inputs.model, main_input(inputs.model)
-    try:
+    with _suggesting_own_call():
         kwargs = inputs.call(seq, default_tokens, train)
-    except UnknownInput as error:
-        raise LoadError(f"{error} {_OWN_CALL}") from None
     has_tokens = any(name.endswith("input_ids") for name in kwargs)
     if seq is not None and not has_tokens and main != "input_values":
         raise LoadError(f"{type(model).__name__} takes no sequence of tokens. Leave out --seq.")
     sizes = " x ".join(map(str, kwargs[main].shape[1:]))
     sizes = f"{inputs.length(seq, default_tokens)} tokens" if has_tokens else sizes
-    return Example(
-        model, kwargs, f"{str(inputs.dtype).removeprefix('torch.')}, batch {inputs.batch} x {sizes}"
-    )
+    return Example(model, kwargs, f"{_named(inputs.dtype)}, batch {inputs.batch} x {sizes}")

@@ -67,7 +67,7 @@ class Inputs:
             names += [name for name in ("input_ids", "pixel_values") if name in parameters]
         kwargs |= {name: self._main(name, samples, tokens) for name in names if name != main}
         if model.config.is_encoder_decoder and "decoder_input_ids" in parameters:
-            kwargs["decoder_input_ids"] = self._ids(tokens)
+            kwargs["decoder_input_ids"] = self.ids(tokens)
         return kwargs
 
     def length(self, seq: int | None, default: int) -> int:
@@ -80,7 +80,7 @@ class Inputs:
     def labels(self, tokens: int) -> dict[str, torch.Tensor]:
         config, name = self.model.config, type(self.model).__name__
         if self.model.can_generate() or name.endswith("ForMaskedLM"):
-            return {"labels": self._ids(tokens)}
+            return {"labels": self.ids(tokens)}
         if name.endswith("ForTokenClassification"):
             return {"labels": self._integers(config.num_labels, tokens)}
         if name.endswith("ForQuestionAnswering"):
@@ -98,7 +98,7 @@ class Inputs:
     def _main(self, name: str, samples: int | None, tokens: int) -> torch.Tensor:
         config = self.model.config
         if name == "input_ids":
-            return self._ids(tokens)
+            return self.ids(tokens)
         if name in ("pixel_values", "pixel_values_videos"):
             return self._images()
         if name == "input_values" and hasattr(config, "max_length") and hasattr(config, "num_mel_bins"):
@@ -126,7 +126,7 @@ class Inputs:
             raise self._unknown("pixel_values")
         return self._floats(*shape)
 
-    def _ids(self, tokens: int) -> torch.Tensor:
+    def ids(self, tokens: int) -> torch.Tensor:
         vocabulary = getattr(self.model.config.get_text_config(decoder=True), "vocab_size", None)
         if self.random is not None and not vocabulary:
             raise self._unknown("input_ids")
