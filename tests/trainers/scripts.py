@@ -20,7 +20,7 @@ import meshwright as mw
 from meshwright.weights.shard import shard_in
 from tests.hf.tiny import VOCABULARY, save_tiny
 
-UNTIMED = ("flos", "runtime", "per_second", "preparation_time", "mfu", "step_time")
+UNTIMED = ("runtime", "per_second", "preparation_time", "mfu", "step_time")
 _OF_THE_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 

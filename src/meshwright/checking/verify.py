@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from meshwright.capture.model_copy import copy_sharing
+from meshwright.capture.precision import on_one_device
 from meshwright.capture.pytree import Flattener
 from meshwright.checking.compare import backward, relative_error, rounding_floors, tolerance
 from meshwright.checking.divergence import first_divergence
@@ -18,7 +19,7 @@ from meshwright.distributed.world import World
 from meshwright.planning.plan import Plan, as_module
 from meshwright.planning.plan import plan as make_plan
 from meshwright.runtime.engine import EngineConfig
-from meshwright.runtime.module import engine_of
+from meshwright.runtime.module import SplitModule, engine_of
 from meshwright.runtime.parallelize import parallelize_in, require_values
 from meshwright.sharding.dist_op import DistOp
 from meshwright.sharding.mesh import Mesh
@@ -85,7 +86,8 @@ def verify_plan(
         }
         torch.set_rng_state(random_state)
         flat = Flattener()
-        with torch.enable_grad():
+        precision = None if isinstance(called, SplitModule) else plan._placed.execution.precision
+        with torch.enable_grad(), on_one_device(precision):
             flat.describe(called(*own_args, **own_kwargs))
         return [each.detach() for each in flat.leaves], backward(flat.leaves, sources)
 

@@ -38,6 +38,7 @@ def load(
     train: bool,
     with_weights: bool,
     trust_remote_code: bool,
+    default_dtype: str | None = None,
 ) -> Subject:
     file, _, function = name.rpartition(":")
     if name.endswith(".py") and not os.path.isdir(name):
@@ -55,7 +56,7 @@ def load(
 
     repository = Repository(os.path.expanduser(name), {}, trust_remote_code)
     build = example_inputs.to_verify if with_weights else example_inputs.to_plan
-    built = build(repository, batch or default_batch, seq, dtype, train)
+    built = build(repository, batch or default_batch, seq, dtype or default_dtype, train)
     return Subject(f"{name} ({built.description})", built.model, (), built.kwargs, STATE, built.search)
 
 

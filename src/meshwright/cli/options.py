@@ -46,6 +46,12 @@ Recompute = Annotated[
     bool,
     Option("--recompute", help="Keep fewer activations, and compute them again.", rich_help_panel=TRAINING),
 ]
+Precision = Annotated[
+    str | None,
+    Option(
+        metavar="bf16-mixed", help="Keep float32 weights, and compute in bfloat16.", rich_help_panel=TRAINING
+    ),
+]
 Microbatches = Annotated[
     int | None, Option(min=1, help="Parts of a step. Default: 4 per stage.", rich_help_panel=TRAINING)
 ]

@@ -31,6 +31,7 @@ def verify(
     strategy: shared.Strategy = "auto",
     shard: shared.Shard = None,
     no_search: shared.NoSearch = False,
+    precision: shared.Precision = None,
     recompute: shared.Recompute = False,
     chunks: shared.Chunks = None,
     as_json: shared.AsJson = False,
@@ -54,6 +55,7 @@ def verify(
         strategy=strategy,
         shard=shard,
         no_search=no_search,
+        precision=precision,
         recompute=recompute,
         chunks=chunks,
     )

@@ -77,11 +77,6 @@ def to_plan(repository: Repository, batch: int, seq: int | None, dtype: str | No
     return replace(example, search=search)
 
 
-def training_inputs(model: Any, batch: int, seq: int | None) -> dict[str, Any]:
-    """Of the right shapes, with labels."""
-    return Inputs(model, batch, model.dtype).call(seq, _PLANNED_TOKENS, with_labels=True)
-
-
 def to_verify(repository: Repository, batch: int, seq: int | None, dtype: str | None, train: bool) -> Example:
     """Real weights and seeded inputs. The model is in eval mode, since dropout would differ between runs."""
     base, adapter = repository.base_and_adapter()

@@ -84,7 +84,7 @@ def load(
             world,
             repository,
             trains=parsed.train,
-            dtype=dtype,
+            dtype=dtype or (None if not parsed.precision or "torch_dtype" in arguments else torch.float32),
             model_class=model_class,
             adapter=adapter,
             **arguments,

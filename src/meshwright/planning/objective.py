@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Protocol
 
 from meshwright.capture.graph import Graph
 from meshwright.planning.cost import Costs, transposed
 from meshwright.planning.placed_graph import Choice
+from meshwright.planning.prefetch import is_cast
 from meshwright.planning.search_space import Flow, Node, SearchSpace
 from meshwright.sharding.layout import PARTIAL, Split, is_whole, owners, replicated, splits
+from meshwright.sharding.op import from_name
 from meshwright.sharding.redistribute import Step
 from meshwright.sharding.rule import Strategy
 from meshwright.sharding.sizes import Symbol, symbols
@@ -24,11 +26,22 @@ class Objective(Protocol):
     def of_step(self, flow: Flow, step: Step) -> float: ...
 
 
+def _narrows_weight(node: Node, weights: Container[str]) -> bool:
+    """A shard that is cast before it is gathered travels, and is summed, in the narrower dtype."""
+    if not (node.rule and is_cast(node.rule.op) and node.tensors[0].name in weights):
+        return False
+    return bool(from_name(node.tensors[-1].dtype).itemsize < from_name(node.tensors[0].dtype).itemsize)
+
+
+def _is_matrix(node: Node) -> bool:
+    return sum(size != 1 for size in node.tensors[0].shape) > 1
+
+
 class Strategies:
     """What each mesh axis's strategy allows."""
 
     def __init__(self, graph: Graph, names: Sequence[str]) -> None:
-        self._names, self._train = names, graph.train
+        self._names, self._train, self._weights = names, graph.train, graph.weightlike
         self._batch = {
             value.shape[0] for value in graph.inputs if value.shape and isinstance(value.shape[0], Symbol)
         }
@@ -44,7 +57,7 @@ class Strategies:
                 return not any(each & self._batch if is_between else each for each in varying)
             case "pipeline":  # stages are dealt out after the search
                 return is_whole(strategy)
-            case "fsdp" if node.is_parameter:
+            case "fsdp" if node.is_parameter or _narrows_weight(node, self._weights):
                 return True
             case "data" | "fsdp":
                 return all(self._batch.intersection(symbols(cut.units)) for cut in cuts)
@@ -56,6 +69,7 @@ class StepTimeObjective:
 
     def __init__(self, space: SearchSpace, costs: Costs, strategies: Sequence[str], graph: Graph) -> None:
         self._costs, self._train, self._learning = costs, graph.train, graph.needs_gradient
+        self._weights = graph.weightlike
         self._lengths = {
             size for value in graph.inputs for size in value.shape[1:] if isinstance(size, Symbol)
         }
@@ -78,6 +92,8 @@ class StepTimeObjective:
         if node.rule:
             seconds = self._costs.compute_seconds(node.rule, choice, self._learning)
             seconds += self._penalty * len(self._batch - split_axes) * (node.rule.multiply_adds != 0)
+            if _narrows_weight(node, self._weights) and _is_matrix(node):
+                seconds += self._penalty * len(self._stored - split_axes)
         elif node.is_buffer:  # users read buffers, so sparing each rank the taking of its part is not enough
             seconds = 2 * self._costs.operator_seconds * len(split_axes)
         elif node.is_parameter:
@@ -85,8 +101,7 @@ class StepTimeObjective:
             seconds += (
                 _PADDING * self._costs.padding_seconds(node.tensors[0], choice[0]) if node.is_blocked else 0
             )
-            is_matrix = sum(size != 1 for size in node.tensors[0].shape) > 1
-            seconds += self._penalty * len(self._stored - split_axes) * is_matrix
+            seconds += self._penalty * len(self._stored - split_axes) * _is_matrix(node)
         return seconds * 1e6
 
     def of_step(self, flow: Flow, step: Step) -> float:

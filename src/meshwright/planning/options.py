@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from meshwright.capture.precision import MIXED
 from meshwright.devices.ascend.formats import weights_are_nz
 from meshwright.devices.profiles import Profile, load_profile
 from meshwright.errors import PlanError
@@ -16,7 +17,9 @@ from meshwright.sharding.mesh import Mesh
 from meshwright.support.units import parse_bytes
 
 STRATEGIES = ("auto", "tensor", "data", "fsdp", "pipeline")
-_NAMES = "strategy, shard, search, memory, hardware, train, recompute, inputs, microbatches and chunks"
+_NAMES = (
+    "strategy, shard, search, memory, hardware, train, precision, recompute, inputs, microbatches and chunks"
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Options:
     microbatches: int | None
     chunks: int
     nz_weights: bool
+    precision: str | None = None
 
     @classmethod
     def parse(
@@ -52,6 +56,7 @@ class Options:
         microbatches: int | None = None,
         chunks: int | None = None,
         format_mode: str | None = None,
+        precision: str | None = None,
         **unknown: Any,
     ) -> Options:
         if not isinstance(mesh, Mesh):
@@ -64,6 +69,8 @@ class Options:
             raise PlanError("shard= takes a dict from names to specs, as in {'*.up.weight': ('tp', None)}.")
         if inputs not in ("whole", "local"):
             raise PlanError(f"inputs={inputs!r} is not available. Use 'whole' or 'local'.")
+        if precision not in (None, MIXED):
+            raise PlanError(f"precision={precision!r} is not available. Use {MIXED!r}, or leave it out.")
         if recompute and not train:
             raise PlanError("recompute=True is about the backward pass. Add train=True.")
         for name, count in (("microbatches", microbatches), ("chunks", chunks)):
@@ -89,6 +96,7 @@ class Options:
             microbatches,
             chunks or 1,
             any(weights_are_nz(name, format_mode) for name in names),
+            precision,
         )
 
     def with_auto_as(self, strategy: str) -> Options:
@@ -110,6 +118,7 @@ class Options:
             ),
             microbatches=self.microbatches,
             nz_weights=self.nz_weights,
+            precision=self.precision,
         )
 
 

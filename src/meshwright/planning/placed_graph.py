@@ -30,6 +30,7 @@ class Execution(msgspec.Struct, frozen=True):
     microbatches: int | None = None
     nz_weights: bool = False
     """Weight matrices are stored in Ascend's blocks of 16 x 16."""
+    precision: str | None = None
 
 
 class PlacedGraph(msgspec.Struct, frozen=True, dict=True):

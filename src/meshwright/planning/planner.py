@@ -20,6 +20,7 @@ from meshwright.capture.fingerprint import fingerprint
 from meshwright.capture.graph import Graph
 from meshwright.capture.graph_breaks import ModelFailure
 from meshwright.capture.model import capture, sketch
+from meshwright.capture.precision import require_float32
 from meshwright.capture.read_tracer import Reads
 from meshwright.capture.trace import Setting
 from meshwright.devices.profiles import Profile
@@ -72,6 +73,10 @@ class Planner:
         With `part_calls`, which may know a call for the submodule at a path, the weights that `example`
         does not reach are split too.
         """
+        if self.options.precision:
+            example.autocast = torch.bfloat16
+            if self.options.train:
+                require_float32(self.module)
 
         def searched(graph: Graph, options: Options) -> PlacedGraph:
             with progress.stage("Choosing how to split it"):
@@ -173,6 +178,7 @@ class Planner:
             device_type=self.device_type,
             part=part,
             originals=dict(self.originals),
+            narrows_embeddings=self.options.precision is not None,
         )
 
     def _cached(

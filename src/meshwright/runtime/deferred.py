@@ -20,12 +20,13 @@ from meshwright.distributed.world import World
 from meshwright.planning.measure import this_machine
 from meshwright.planning.options import Options
 from meshwright.planning.placed_graph import PlacedGraph
+from meshwright.planning.planner import Planner
 from meshwright.runtime.engine import EngineConfig
 from meshwright.runtime.gathered_weights import current_gathered
 from meshwright.runtime.local_inputs.batch import Call
 from meshwright.runtime.module import SplitModule
 from meshwright.runtime.parallelize import refuse_gradient_hooks, require_values
-from meshwright.runtime.split import planner_for, search_once, split
+from meshwright.runtime.split import planner_for, split
 from meshwright.sharding.mesh import Mesh
 from meshwright.weights import lazy
 from meshwright.weights.names import named_weights
@@ -34,8 +35,8 @@ from meshwright.weights.sources import from_rank_zero
 _SPLIT = f"{INTERNAL}_split"
 
 
-def defer(model: torch.nn.Module, split_for: Callable[[Any, Call], None]) -> None:
-    """`split_for` gets the model, with its own class again, and the call."""
+def defer(model: torch.nn.Module, split_for: Callable[[Any, Call | None], None]) -> None:
+    """`split_for` gets the model, with its own class again, and the call if there is one."""
     original = type(model)
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     members = {"forward": _FirstCall(original), _SPLIT: staticmethod(split_for)}
@@ -46,7 +47,7 @@ def is_deferred(model: torch.nn.Module) -> bool:
     return _SPLIT in vars(type(model))
 
 
-def split_now(model: torch.nn.Module, call: Call) -> None:
+def split_now(model: torch.nn.Module, call: Call | None) -> None:
     """For a model whose split is deferred. If that fails, it stays so."""
     deferred = type(model)
     model.__class__ = deferred.__mro__[1]
@@ -92,15 +93,13 @@ def split_in_place(
     mesh: Mesh,
     options: Options,
     *,
-    example: Arguments,
-    largest: Arguments,
+    search: Callable[[Planner], tuple[PlacedGraph, Arguments | None]],
     config: EngineConfig,
     mixin: type[SplitModule],
-    searched: PlacedGraph | None = None,
 ) -> None:
     """Each weight stays the object that it was, so an optimizer that holds it then holds the shard.
 
-    `searched` is the plan of a model with the same weights, whose layouts this one is to have.
+    `search` gives the plan, and the call that it was captured from.
     """
     world.sync_call("the first call of a model")
     weights = named_weights(module)
@@ -113,9 +112,9 @@ def split_in_place(
     try:
         measured = None if options.hardware else this_machine()
         planner = planner_for(world, module, mesh, options, measured=measured)
-        placed = searched or search_once(world, planner, example, largest)
+        placed, example = search(planner)
     except BaseException:
         lazy.fill_lazily(module, stored)
         raise
     held = {name: from_rank_zero(each, each.detach) for name, each in weights.items() if name not in stored}
-    split(world, planner, placed, stored | held, config, mixin=mixin, example=None if searched else example)
+    split(world, planner, placed, stored | held, config, mixin=mixin, example=example)

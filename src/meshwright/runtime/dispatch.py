@@ -112,7 +112,10 @@ class Dispatcher:
                     and any(True for _ in each.parameters())
                 ):
                     route(each, path, self)
-        return run_as_written(self.engine, root.get_submodule(part), given, outer)
+        is_mixed = self.engine.searched.execution.precision and not self.engine.world.lock.is_in_pieces
+        device_type = self.engine.world.device.type
+        with torch.autocast(device_type, torch.bfloat16) if is_mixed else contextlib.nullcontext():
+            return run_as_written(self.engine, root.get_submodule(part), given, outer)
 
     def _call(self, given: Call, part: str, outer: GatheredWeights | None) -> Any:
         engine = self.engine

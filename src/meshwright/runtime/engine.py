@@ -91,6 +91,7 @@ class Engine:
         self._said: set[str] = set()
         self._searched_kind = None
         if example and not (searched.graph.as_written or searched.graph.sets_up):
+            example.autocast = torch.bfloat16 if searched.execution.precision else example.autocast
             self._searched_kind = self._with_mode(example).kind()
         first = [value.shape[0] for value in searched.graph.inputs[:1] if value.shape]
         self._planned_batch: int | None = None
@@ -139,6 +140,8 @@ class Engine:
         """Between pieces state is whole, since the Python around them may compute with it."""
         state = replace(self.config.state, classes=()) if self.world.lock.is_in_pieces else self.config.state
         call = Arguments(args, kwargs, state, self.world.device.type)
+        if self.searched.execution.precision and not self.world.lock.is_in_pieces:
+            call.autocast = torch.bfloat16
         call.needs_grad = call.is_grad_enabled and (
             self.trains or any(each.requires_grad for each in call.tensors)
         )

@@ -182,6 +182,7 @@ def _options_of(
     settled = {
         "inputs": "whole" if execution.data_axes is None else "local",
         "recompute": execution.recompute,
+        "precision": execution.precision,
     }
     for name, value in options.items():
         if name != "train" and settled.get(name, ...) != value:
@@ -189,7 +190,8 @@ def _options_of(
     _check_plan(plan, module, mesh)
     if plan.mesh.size != size:
         raise other_job(plan.mesh, size)
-    parsed = Options.parse(plan.mesh, train=options.get("train", plan._placed.graph.train))
+    trains = options.get("train", plan._placed.graph.train)
+    parsed = Options.parse(plan.mesh, train=trains, precision=execution.precision)
     kept = {"pins": plan._pins, "memory": plan._limits, "nz_weights": execution.nz_weights}
     return replace(parsed, hardware=plan._costs.hardware, **kept)  # type: ignore[arg-type]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from meshwright.capture.call import Arguments
 from meshwright.devices.ascend.formats import weights_are_nz
 from meshwright.devices.profiles import GROUP_BYTES, Profile
 from meshwright.distributed.world import World
-from meshwright.errors import ShardingError
+from meshwright.errors import DeviceError, ShardingError
 from meshwright.planning.cost import ACCELERATOR, CPU_CORE
 from meshwright.planning.options import Options
 from meshwright.planning.placed_graph import PlacedGraph
@@ -38,6 +38,8 @@ def parse_options(world: World, mesh: Mesh | None, options: Mapping[str, Any]) -
     parsed = Options.parse(mesh, **options)
     if sorted(mesh.ranks) != list(range(world.size)):
         raise other_job(mesh, world.size)
+    if parsed.precision and not world.supports_bfloat16():
+        raise DeviceError("Not every device of this job supports bfloat16. Leave out precision=.")
     if world.chip and not parsed.hardware:
         parsed = replace(parsed, nz_weights=weights_are_nz(world.chip, options.get("format_mode")))
     return mesh, parsed
@@ -71,12 +73,16 @@ def planner_for(
 
 
 def search_once(
-    world: World, planner: Planner, example: Arguments, largest: Arguments, progress: Progress = SILENT
+    world: World,
+    planner: Planner,
+    example: Arguments,
+    largest: Arguments,
+    part_calls: Callable[[str], Arguments | None] | None = None,
 ) -> PlacedGraph:
     """Rank 0 captures and searches; the others get its plan."""
     free = world.free_bytes()
     free = free and [free[rank] for rank in planner.mesh.ranks]
-    data = world.run_on_rank_zero(lambda: planner.search(example, largest, free, progress).encode())
+    data = world.run_on_rank_zero(lambda: planner.search(example, largest, free, SILENT, part_calls).encode())
     return PlacedGraph.decode(data)
 
 

@@ -36,7 +36,9 @@ try:
     from meshwright.hf.trainers.loaders import widened
     from meshwright.hf.trainers.optimizer import WholeStateOptimizer
 except ImportError:
-    raise MeshwrightError("Trainers need Accelerate. Install it with: pip install accelerate") from None
+    raise MeshwrightError(
+        "Trainers need Accelerate. Install it with: pip install 'meshwright[train]'"
+    ) from None
 
 _OTHER_PARALLELISM = ("deepspeed_plugin", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
 

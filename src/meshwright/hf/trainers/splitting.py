@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,22 +14,23 @@ from transformers import PreTrainedModel
 from meshwright.capture.call import Arguments, State
 from meshwright.distributed.world import World
 from meshwright.errors import PlanError
-from meshwright.hf.example_inputs import training_inputs
-from meshwright.hf.model import STATE, SplitPretrainedModel
-from meshwright.planning.options import Options
+from meshwright.hf.arguments import PLANNING_OPTIONS
+from meshwright.hf.example_calls import ExampleCalls
+from meshwright.hf.model import SplitPretrainedModel
+from meshwright.hf.state import STATE
 from meshwright.planning.placed_graph import PlacedGraph
+from meshwright.planning.planner import Planner
 from meshwright.runtime.deferred import defer, is_deferred, split_in_place, split_now
 from meshwright.runtime.engine import Engine, EngineConfig
 from meshwright.runtime.local_inputs.batch import Call, LocalBatch, shard_of
 from meshwright.runtime.module import SplitModule
 from meshwright.runtime.save_pretrained import SavesPretrained
-from meshwright.runtime.split import parse_options
+from meshwright.runtime.split import parse_options, search_once
+from meshwright.support.progress import SILENT
 from meshwright.torch_compat import tree_map_only
 from meshwright.weights.names import named_weights
 
-OPTIONS = frozenset(
-    {"mesh", "compile", "batch", "seq", *inspect.signature(Options.parse).parameters} - {"unknown"}
-)
+OPTIONS = frozenset({"mesh", "compile", "batch", "seq", *PLANNING_OPTIONS})
 
 
 class Splitter:
@@ -54,7 +54,7 @@ class Splitter:
     def defer(self, model: torch.nn.Module, trains: bool, then: Callable[[Any], None]) -> None:
         """`then` is called with the model once it is split."""
 
-        def split_for(own: Any, call: Call) -> None:
+        def split_for(own: Any, call: Call | None) -> None:
             for hook in hooks if own is model else ():
                 hook.remove()
             self._split(own, call, trains)
@@ -68,31 +68,36 @@ class Splitter:
         if isinstance(model, PreTrainedModel) and model.can_generate():
             type(model).generate = _generate  # type: ignore[attr-defined]
 
-    def _split(self, model: Any, call: Call, trains: bool) -> None:
-        is_pretrained = isinstance(model, PreTrainedModel)
-        state = STATE if is_pretrained else State()
+    def _split(self, model: Any, call: Call | None, trains: bool) -> None:
         options = self._options
         if not trains:
             options = replace(options, train=False, recompute=False, microbatches=None)
-        if (axes := options.execution(self._mesh).data_axes) and not self.takes_whole_inputs:
-            call = LocalBatch(self.world, self._mesh, axes, call).call()
+        state, mixin = State(), SavesPretrained if hasattr(model, "save_pretrained") else SplitModule
+        if isinstance(model, PreTrainedModel):
+            state, mixin = STATE, SplitPretrainedModel
+        config = EngineConfig(state=state, compile=self.compiles, warns_of_larger_batch=False)
+        search = functools.partial(self._search, call, state)
         with torch.inference_mode(mode=False), torch.set_grad_enabled(options.train):
-            example, largest = (
-                Arguments(each[0], each[1], state, self.world.device.type, options.train)
-                for each in (call, tree_map_only(torch.Tensor, self._at_largest, call))
-            )
-            mixin = SavesPretrained if hasattr(model, "save_pretrained") else SplitModule
-            split_in_place(
-                self.world,
-                model,
-                self._mesh,
-                options,
-                example=example,
-                largest=largest,
-                config=EngineConfig(state=state, compile=self.compiles, warns_of_larger_batch=False),
-                mixin=SplitPretrainedModel if is_pretrained else mixin,
-                searched=None if trains else self._plan_of_twin(model),
-            )
+            split_in_place(self.world, model, self._mesh, options, search=search, config=config, mixin=mixin)
+
+    def _search(
+        self, call: Call | None, state: State, planner: Planner
+    ) -> tuple[PlacedGraph, Arguments | None]:
+        world, trains, (batch, seq) = self.world, planner.options.train, self._sizes
+        if not trains and (searched := self._plan_of_twin(planner.module)):
+            return searched, None
+        rows = batch * self.data_shard()[1] if batch else max(world.size, 2)
+        made_up = ExampleCalls(planner.module, rows, seq, trains, world.device.type)
+        if call is None:
+            return made_up.search(world, planner, SILENT)
+        if (axes := planner.options.execution(self._mesh).data_axes) and not self.takes_whole_inputs:
+            call = LocalBatch(world, self._mesh, axes, call).call()
+        example, largest = (
+            Arguments(each[0], each[1], state, world.device.type, trains)
+            for each in (call, tree_map_only(torch.Tensor, self._at_largest, call))
+        )
+        of_part = made_up.of_part if isinstance(planner.module, PreTrainedModel) else None
+        return search_once(world, planner, example, largest, of_part), example
 
     def note(self, engine: Engine) -> None:
         """The first model that trains sets the options for the others, such as its reference model."""
@@ -124,7 +129,7 @@ class Splitter:
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """A step of generating is no example of training."""
     if is_deferred(model):
-        split_now(model, ((), training_inputs(model, 2, None)))
+        split_now(model, None)
     return model.generate(*args, **kwargs)
 
 

@@ -43,6 +43,8 @@ class _Splitting(Checkpoints):
         self._loading: dict[str, Any] = {}
         if isinstance(model, str | os.PathLike):
             self._loading = {name: options.pop(name) for name in options.keys() - taken}
+            if self._split_options.get("precision") and "torch_dtype" not in self._loading:
+                self._loading.setdefault("dtype", torch.float32)
             model = os.fspath(model) if trl.is_of_trl(type(self)) else lazy_model(model, self._loading)
         with trl.adapting(type(self), self._loading):
             super().__init__(peft_model_of(model) or model, *args, **options)
