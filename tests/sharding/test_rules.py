@@ -49,6 +49,17 @@ CASES = {
     "attention_one_kv_head": (lambda *a: attend(*a, enable_gqa=True), "b h q d, b 1 k d, b 1 k d"),
     "conv": (lambda *a: F.conv2d(*a, padding=1), "b i 5 4, o i 3 3, o"),
     "conv_grouped": (lambda *a: F.conv1d(*a, groups=3), "b 3i 6, 3o i 2, 3o"),
+    "conv_transposed": (lambda *a: F.conv_transpose2d(*a, stride=2), "b i 3 2, i o 3 3, o"),
+    "conv_transposed_grouped": (lambda *a: F.conv_transpose1d(*a, groups=3), "b 3i 4, 3i o 2, 3o"),
+    "conv_transposed_grouped_no_bias": (lambda *a: F.conv_transpose1d(*a, groups=3), "b 3i 4, 3i o 2"),
+    "interpolation": (
+        lambda x: (F.interpolate(x, scale_factor=2), F.interpolate(x, (4, 3), mode="bicubic")),
+        "b c 3 2",
+    ),
+    "weight_norm": (
+        lambda v, g, h: (torch.ops.aten._weight_norm(v, g, 0), torch.ops.aten._weight_norm(v, h, 2)),
+        "o i k, o 1 1, 1 1 k",
+    ),
     "pool": (lambda x: (F.max_pool2d(x, 2), F.adaptive_avg_pool2d(x, 1)), "b c 4 6"),
     "batch_norm": (lambda x, m, v, w: F.batch_norm(x, m.detach(), v.detach().abs(), w), "b c h, c, c, c"),
     "elementwise": (lambda x, y: torch.where(x > y, F.gelu(x), 2.0).float(), "a 1 c, b c"),

@@ -39,6 +39,14 @@ def norm(op: Op) -> Rule:
     return along(op, range(-len(op.get("normalized_shape")), 0))
 
 
+@rule("_weight_norm")
+def weight_norm(op: Op) -> Rule:
+    """Each slice along `dim` is scaled to its own norm. With -1, the whole tensor has one."""
+    if op.get("dim", 0) < 0 or op.inputs[1].ndim != op.inputs[0].ndim:
+        return Rule(op)
+    return along(op, (dim for dim in range(op.inputs[0].ndim) if dim != op.get("dim", 0)))
+
+
 @rule("pad constant_pad_nd")
 def pad(op: Op) -> Rule:
     return along(op, range(-len(op.get("pad")) // 2, 0))
