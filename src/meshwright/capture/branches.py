@@ -67,9 +67,14 @@ def distinct_branches(branches: Sequence[Branch]) -> tuple[Branch, ...]:
     return tuple(distinct.values())
 
 
-def is_true(ops: Sequence[Op], condition: Value, sources: Mapping[str, torch.Tensor], sizes: Sizes) -> bool:
-    """Runs the few operators that lead to a condition, on the CPU."""
-    return _truth(ops, condition, dict(sources), dict(sizes))
+def computed(
+    ops: Sequence[Op], value: Value, sources: Mapping[str, torch.Tensor], sizes: Sizes
+) -> torch.Tensor:
+    """Runs the few operators that lead to a value, on the CPU."""
+    values, known = dict(sources), dict(sizes)
+    for op in ops:
+        run_op(op, values, known)
+    return values[value.name]
 
 
 def _truth(

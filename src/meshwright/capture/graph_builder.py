@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from meshwright.capture.branches import distinct_branches, is_true
+from meshwright.capture.branches import computed, distinct_branches
 from meshwright.capture.canonicalize import canonical, merge_slices
 from meshwright.capture.cleanup import without_repeats, without_unused
 from meshwright.capture.graph import Branch, Graph
@@ -38,10 +38,20 @@ class Recording:
         """The truth of a tensor that derives from `examples` alone, by pure operators."""
         if (ops := self._derivation(condition)) is None:
             return None
-        sources = self.examples | {each.value.name: each.tensor() for each in self.recorder.literals.values()}
         value = _Converter(self.recorder.symbols).argument(condition)
-        self.branches.append(Branch(ops, value, is_true(ops, value, sources, self.recorder.symbols.sizes)))
+        self.branches.append(Branch(ops, value, bool(self._computed(ops, value))))
         return self.branches[-1].taken
+
+    def value_of(self, tensor: Tensor) -> torch.Tensor | None:
+        """For a sketch. Unlike `decide`, it leaves no condition on later calls."""
+        ops = self._derivation(tensor)
+        return (
+            None if ops is None else self._computed(ops, _Converter(self.recorder.symbols).argument(tensor))
+        )
+
+    def _computed(self, ops: tuple[Op, ...], value: Value) -> torch.Tensor:
+        sources = self.examples | {each.value.name: each.tensor() for each in self.recorder.literals.values()}
+        return computed(ops, value, sources, self.recorder.symbols.sizes)
 
     def can_decide(self, tensor: Tensor) -> bool:
         return self._derivation(tensor) is not None

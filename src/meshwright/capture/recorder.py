@@ -109,8 +109,10 @@ class Recorder(TorchDispatchMode):
         """Of the device that the model is shown."""
         self.part = ""
         """The path of the module whose `forward` is captured."""
-        self.guess: Callable[[str, torch.dtype], Any] | None = None
-        """For a sketch: a value for a line that reads one of this dtype."""
+        self.guess: Callable[[str, torch.dtype, torch.Tensor | None], Any] | None = None
+        """For a sketch: a value for a line that reads one of this dtype, given the example's if known."""
+        self.value_of: Callable[[Tensor], torch.Tensor | None] = lambda tensor: None
+        """In the captured call, of a tensor that derives from whole-number inputs alone."""
         self.frozen: list[tuple[torch.Tensor, Literal]] = []
         self.asks_strides = self.makes_learners = False
         self._module_paths = module_paths
@@ -211,7 +213,9 @@ class Recorder(TorchDispatchMode):
                 return truth
         if self.guess and (operator is aten.is_nonzero.default or operator in _ITEMS):
             dtype = torch.bool if operator is aten.is_nonzero.default else args[0].dtype
-            return self.guess(self.line(), dtype)
+            with torch_compat.without_dispatch_modes():
+                known = self.value_of(self.tensor(args[0]))
+            return self.guess(self.line(), dtype, known)
         if may_fail_on_values(operator) and self.tracer.would_catch():
             self.graph_breaks.refuse(
                 f"would catch a failure of {operator_name(operator)}, and a graph cannot", may_go_on=True
@@ -270,7 +274,11 @@ class Recorder(TorchDispatchMode):
                 call.outputs[-1].needs_grad = needs_grad and (
                     output.is_floating_point() or output.is_complex()
                 )
-                new = [(self.symbols.unnamed(size), dim) for dim, size in enumerate(output.shape)]
+                shape = call.outputs[-1].shape
+                self.symbols.untangle(shape)
+                if self.symbols.multiplies_values(shape):  # torch takes seconds for each operator on these
+                    self.graph_breaks.refuse("makes a tensor whose size is a product of a tensor's values")
+                new = [(self.symbols.unnamed(size), dim) for dim, size in enumerate(shape)]
                 call.binds += [(self.symbols.name(symbol), index, dim) for symbol, dim in new if symbol]
             else:
                 symbol = self.symbols.unnamed(output)

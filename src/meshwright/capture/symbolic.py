@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import functools
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import sympy
@@ -49,6 +51,21 @@ _FUNCTION_OF_CLASS = {
 }
 
 
+_MOST_MENTIONS = 3
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _tangled(expr: sympy.Basic) -> frozenset[sympy.Symbol]:
+    """One in a divisor weighs more: it is left there by a `view(-1, n)` that could not be simplified."""
+    mentions = Counter[sympy.Symbol]()
+    for node in sympy.preorder_traversal(expr):
+        if node.is_Symbol:
+            mentions[node] += 1
+        elif _FUNCTION_OF_CLASS.get(type(node).__name__) == "floordiv":
+            mentions.update(dict.fromkeys(node.args[1].free_symbols, _MOST_MENTIONS - 1))
+    return frozenset(symbol for symbol, count in mentions.items() if count > _MOST_MENTIONS)
+
+
 class Symbols:
     """The sizes of one capture. Those of 0 and 1 stay fixed, because operators treat them specially."""
 
@@ -57,7 +74,9 @@ class Symbols:
         self.env = ShapeEnv(duck_shape=False)
         self.sizes: dict[int, int] = {}
         self._by_role: dict[tuple[int, Hashable], Any] = {}
-        self._of_arguments: list[sympy.Symbol] = []
+        self.of_arguments: dict[sympy.Symbol, int] = {}
+        """With their values in the captured call."""
+        self._of_expr: dict[sympy.Basic, Any] = {}
         self._ours: dict[sympy.Symbol, Symbol] = {}
         self._translated: dict[Hashable, Any] = {}
 
@@ -68,10 +87,29 @@ class Symbols:
         if (size, role) not in self._by_role:
             source = torch_compat.size_source(f"size{len(self._by_role)}")
             symbol = self.env.create_symbol(size, source, DimDynamic.DYNAMIC)
-            self._of_arguments.append(symbol)
+            self.of_arguments[symbol] = size
             self.sizes[self.name(symbol).number] = size
             self._by_role[size, role] = self.env.create_symintnode(symbol, hint=size, source=source)
         return self._by_role[size, role]
+
+    def plain(self, size: Any) -> Any:
+        """A number, or an expression that `size_of` turns back into a size."""
+        if type(size) is int:
+            return size
+        expr = size.node.expr if self.env.replacements else torch_compat.expression_of(size)
+        if expr.is_Integer:
+            return int(expr)
+        self._of_expr[expr] = size
+        return expr
+
+    def size_of(self, plain: Any) -> Any:
+        """The expression may also be from another capture, if it has only symbols of the arguments."""
+        if type(plain) is int:
+            return plain
+        if plain not in self._of_expr:
+            value = int(plain.xreplace(self.of_arguments))
+            self._of_expr[plain] = self.env.create_symintnode(plain, hint=value)
+        return self._of_expr[plain]
 
     def name(self, symbol: sympy.Symbol) -> Symbol:
         return self._ours.setdefault(symbol, Symbol(len(self._ours)))
@@ -117,17 +155,34 @@ class Symbols:
                 ):
                     int(size)
 
+    def multiplies_values(self, shape: Iterable[Any]) -> bool:
+        """Whether a size is a product of several that come from a tensor's values, as a grid's area is."""
+        sizes = (torch_compat.expression_of(size) for size in shape if isinstance(size, torch.SymInt))
+        return any(size.is_Mul and len(size.free_symbols - self.of_arguments.keys()) > 1 for size in sizes)
+
+    def untangle(self, shape: Iterable[Any]) -> None:
+        """Fixes the symbols that occur many times in one size, as after an image is padded into windows.
+
+        Each such step doubles the expression, and torch simplifies it anew for every question about it.
+        """
+        for size in shape:
+            if isinstance(size, torch.SymInt) and _tangled(torch_compat.expression_of(size)):
+                self.fix_constrained()
+                for (_, role), given in sorted(self._by_role.items(), key=lambda item: item[0][1] == 0):
+                    if role != "counter" and torch_compat.expression_of(given) in _tangled(size.node.expr):
+                        int(given)
+
     def guards(self) -> tuple[Expr, ...]:
         """Conditions on the arguments' sizes as they came, before any was replaced by another."""
         conditions = [guard.expr for guard in self.env.guards]
         conditions += [
             check.expr for checks in self.env.deferred_runtime_asserts.values() for check in checks
         ]
-        for symbol in self._of_arguments:
+        for symbol in self.of_arguments:
             conditions.append(sympy.Ge(symbol, 2, evaluate=False))
             if symbol in self.env.replacements:
                 conditions.append(sympy.Eq(symbol, self.env.replacements[symbol], evaluate=False))
-        known = set(self._of_arguments)
+        known = set(self.of_arguments)
         kept = [each for each in conditions if each.free_symbols and each.free_symbols <= known]
         return tuple(dict.fromkeys(map(self._convert, kept)))
 

@@ -157,6 +157,7 @@ class Trace:
         for tensor in (*tensors, *parameters):
             tensor.needs_grad = tensor.name in trainable
         recorder.decide, recorder.can_decide = recording.decide, recording.can_decide
+        recorder.value_of = recording.value_of
         return recording, Builder(inputs, [], self._target.device, counters, arguments.objects)
 
     def _watch(self, builder: Builder, args: Any, kwargs: Any, weights: Mapping[str, torch.Tensor]) -> None:
@@ -243,9 +244,12 @@ class Trace:
         ):
             yield
 
-    def _guess(self, line: str, dtype: torch.dtype) -> Any:
+    def _guess(self, line: str, dtype: torch.dtype, known: torch.Tensor | None) -> Any:
         self.graph_breaks.refuse(NEEDS_VALUES, len(self._guesses) < _MOST_GUESSES)
         self._guesses.append(line)
+        if known is not None:
+            with torch_compat.without_dispatch_modes():
+                return bool(known) if dtype == torch.bool else known.item()
         truth = self._guesses.count(line) % 2 == self._setting.first_guess
         return truth if dtype == torch.bool else 1.0 if dtype.is_floating_point else 1
 

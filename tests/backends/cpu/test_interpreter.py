@@ -18,6 +18,7 @@ from meshwright.lowering import kv_append
 from tests.backends.cpu import worker
 from tests.helpers import on_ranks
 from tests.hf import tiny
+from tests.oracle import Net, assert_like_one_device
 
 ATTENTION = "aten.scaled_dot_product_attention.default"
 
@@ -166,3 +167,11 @@ def test_the_library_is_compiled_once_and_again_if_it_is_damaged(cache_folder, m
     (entry,) = (path for path in (cache_folder / "native").iterdir() if not path.suffix)
     entry.write_bytes(entry.read_bytes()[:-100])
     assert compiles()
+
+
+def test_a_size_may_be_undefined_for_the_smallest_batches():
+    def body(net, x):
+        return net.both(x).view(x.shape[0] // 4, -1).tanh() + 1
+
+    x = torch.randn(8, 8)
+    assert_like_one_device(lambda: Net(body), lambda model: model(x), (x,))
