@@ -38,4 +38,4 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
 	touch $@
 
-include frameworks.mk accelerator.mk oldest.mk
+include frameworks.mk accelerator.mk oldest.mk sweep.mk
