@@ -140,7 +140,11 @@ def test_each_rank_reads_only_its_part_of_pickled_shards(original, folder, monke
     monkeypatch.setattr(os, "preadv", lambda *args: (counts.append(preadv(*args)), counts[-1])[1])
 
     def work(model):
-        sizes = [model.num_parameters(), model.num_parameters(exclude_embeddings=True)]
+        sizes = [
+            model.num_parameters(),
+            model.num_parameters(exclude_embeddings=True),
+            model.model.num_parameters(),
+        ]
         return weight_bytes(model), sizes, model(IDS).logits
 
     results = on_ranks(2, folder, work)

@@ -82,3 +82,16 @@ def test_gradients_reach_every_split_weight(tmp_path, kind, strategy):
     for held, gradients in results:
         assert held < 0.6 * weight_bytes(reference)
         assert_close(gradients, expected, **CLOSE)
+
+
+@pytest.mark.grid(every=2)
+@pytest.mark.parametrize(
+    "labels", [torch.tensor([[1.0, 1.0], [0.0, 1.0]]), torch.tensor([0, 1])], ids=["floats", "classes"]
+)
+def test_the_first_labels_decide_a_classifiers_loss(tmp_path, labels):
+    reference, inputs = save_kind(tmp_path, "classifier")
+
+    def work(model):
+        return model(**inputs, labels=labels).loss
+
+    assert_close(on_ranks(2, tmp_path, work, train=True, seq=8), [work(reference)] * 2)

@@ -86,7 +86,9 @@ class LoadArguments:
         config.name_or_path = repository.name
         for name in list(left):
             # A model of several parts keeps settings such as `use_cache` in its text model's config.
-            if owners := [each for each in (config, config.get_text_config()) if hasattr(each, name)]:
+            if owners := [
+                each for each in (config, config.get_text_config(decoder=True)) if hasattr(each, name)
+            ]:
                 with repository.explained(f"config with {name}={left[name]!r}"):
                     setattr(owners[0], name, left.pop(name))
         return config, left | {name: self.others[name] for name in _IMPLEMENTATIONS if name in self.others}

@@ -13,7 +13,9 @@ import torch
 from meshwright.devices.registry import vendor
 from meshwright.distributed.thread_world import run_ranks
 from meshwright.distributed.world import World
+from meshwright.errors import LoadError
 from meshwright.hf import meta_model, pretrained
+from meshwright.hf.input_shapes import main_input
 from meshwright.hf.model_classes import likely_classes
 from meshwright.hf.repository import Repository
 from meshwright.kernels.dry_run import recording_programs
@@ -54,6 +56,11 @@ def programs_of_generate(
 
     def run(world: World) -> None:
         model = pretrained.load(world, repository, Mesh(**axes) if axes else None, compile=True, **options)
+        if not model.can_generate() or main_input(model) != "input_ids":
+            raise LoadError(
+                f"{repository.name} is a {type(model).__name__}, which does not generate from text alone, so "
+                "its programs cannot be found ahead of time. Run it once with compile=True to fill the cache."
+            )
         ids = torch.ones(1, _PROMPT_TOKENS, dtype=torch.long)
         lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
         with recording_programs(world.rank, calls):

@@ -35,6 +35,18 @@ def main_input(model: Any) -> str:
     return str(next((name for name in names if name in parameters), names[0]))
 
 
+def settle_problem_type(model: Any, labels: torch.dtype) -> None:
+    """As a classifier does in the middle of its first call with labels, where a graph could not."""
+    config, name = model.config, type(model).__name__
+    if (
+        name.endswith("Classification")
+        and "ForToken" not in name
+        and getattr(config, "problem_type", None) is None
+    ):
+        kind = "single" if labels in (torch.long, torch.int) else "multi"
+        config.problem_type = "regression" if config.num_labels == 1 else f"{kind}_label_classification"
+
+
 def require_bounded(*shape: int, most: int = _MOST_TOKENS, unit: str = "tokens") -> None:
     if math.prod(shape) > most:
         sizes = " x ".join(f"{size:,}" for size in shape)
@@ -86,10 +98,7 @@ class Inputs:
         if name.endswith("ForQuestionAnswering"):
             return {"start_positions": self._integers(tokens), "end_positions": self._integers(tokens)}
         if name.endswith("Classification"):
-            # Left unset, this is written to the config in the middle of the first call.
-            config.problem_type = config.problem_type or (
-                "regression" if config.num_labels == 1 else "single_label_classification"
-            )
+            settle_problem_type(self.model, torch.long)
             if config.problem_type == "single_label_classification":
                 return {"labels": self._integers(config.num_labels)}
             return {"labels": self._integers(2, config.num_labels).to(self.dtype)}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +17,8 @@ from meshwright.hf import logit_pruning, sampling
 from meshwright.hf.compat import CACHE_ARGUMENTS, GenerationBackports, cache_argument
 from meshwright.hf.context_length import check_length
 from meshwright.hf.fine_tuning import FineTuning
+from meshwright.hf.input_shapes import settle_problem_type
+from meshwright.hf.parameter_count import ParameterCount
 from meshwright.hf.state import STATE as STATE
 from meshwright.hf.stopping import AgreedCriteria
 from meshwright.runtime.engine import Engine
@@ -25,7 +26,6 @@ from meshwright.runtime.graph_replay import NotReplayable
 from meshwright.runtime.local_inputs.batch import Call
 from meshwright.runtime.module import call_split, engine_of
 from meshwright.torch_compat import tree_leaves
-from meshwright.weights.shard import shard_in
 
 _MEDIA = frozenset({"pixel_values", "pixel_values_videos", "input_features"})
 _OWN_LOOP = "it brings a loop of its own, in which the ranks could come to differ"
@@ -59,18 +59,16 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
 
     def num_parameters(self: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """Of the whole model, and not of this rank's shards."""
-        tables = {
-            f"{path}.weight" for path, part in self.named_modules() if isinstance(part, torch.nn.Embedding)
-        }
-        return sum(
-            math.prod(shard.shape) if (shard := shard_in(each)) else each.numel()
-            for name, each in self.named_parameters()
-            if (each.requires_grad or not only_trainable) and not (exclude_embeddings and name in tables)
-        )
+        return ParameterCount(self)(only_trainable, exclude_embeddings)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own `generate`. Every rank passes the same inputs; sampling follows rank 0's seed."""
-        engine, generate = engine_of(self), super().generate  # type: ignore[misc]
+        engine, generate = engine_of(self), getattr(super(), "generate", None)
+        if generate is None:
+            raise MeshwrightError(
+                f"{type(self).__name__} has no generate(). Call the model, or load one with a head for "
+                "language through model_class=."
+            )
         with engine.world.lock:
             _refuse_unsupported(self, args, kwargs)
             _require_media(self, kwargs)
@@ -174,6 +172,8 @@ def with_cache(
     if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
         return args, kwargs
     kwargs = dict(zip(names, args, strict=False)) | kwargs
+    if isinstance(kwargs.get("labels"), torch.Tensor) and engine.trains:
+        settle_problem_type(model, kwargs["labels"].dtype)
     # A model that is being trained, or that gets local inputs, makes no cache unless it is asked to.
     is_plain = engine.trains or engine.searched.execution.data_axes is not None
     if is_plain and kwargs.get("use_cache") is None and ("use_cache" in names or model.can_generate()):

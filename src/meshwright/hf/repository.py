@@ -108,7 +108,7 @@ class Repository:
 
     @staticmethod
     def unquantized(config: Any) -> Any:
-        for each in (config, config.get_text_config()):
+        for each in (config, config.get_text_config(decoder=True)):
             if method := getattr(each, "quantization_config", None):
                 raise quantized(f"its config names {dict(method).get('quant_method', 'a quantization')}")
         return config
