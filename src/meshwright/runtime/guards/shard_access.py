@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
-from meshwright.capture.object_kinds import SHARD
+from meshwright.capture.object_kinds import INTERNAL, SHARD
 from meshwright.capture.recorder import current_recorder
 from meshwright.distributed.collective_lock import is_in_backward
 from meshwright.errors import ShardingError
-from meshwright.runtime.gathered_weights import current_gathered
+from meshwright.runtime.gathered_weights import GatheredWeights, current_gathered, using
+from meshwright.torch_compat import tree_map_only
 from meshwright.weights.shard import shard_in
 
 _HARMLESS = {
@@ -25,6 +29,19 @@ _HARMLESS = {
     "dim",
     "is_floating_point",
 }
+_WEIGHT = f"{INTERNAL}_weight"
+_for_methods: ContextVar[GatheredWeights | None] = ContextVar("wholes for methods", default=None)
+
+
+@contextlib.contextmanager
+def gathering_for_methods(model: torch.nn.Module) -> Iterator[None]:
+    """Around a method that every rank runs alike, such as `generate`. Gathers the weights that it uses."""
+    token = _for_methods.set(wholes := GatheredWeights())
+    try:
+        with wholes.around(model), using(None):
+            yield
+    finally:
+        _for_methods.reset(token)
 
 
 class ShardTable(dict[str, Any]):
@@ -52,7 +69,7 @@ class ShardTable(dict[str, Any]):
         if is_in_backward() and torch.is_grad_enabled():  # a checkpoint runs what was run as written again
             return shard.gather(weight)
         unusable = weight.as_subclass(_Unusable)
-        vars(unusable)[SHARD] = shard
+        vars(unusable).update({SHARD: shard, _WEIGHT: weight})
         return unusable
 
 
@@ -68,6 +85,11 @@ class _Unusable(torch.Tensor):
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         is_reset = name in ("zero_", "fill_") and not any(isinstance(each, _Unusable) for each in args[1:])
         if name not in _HARMLESS and not (is_reset and not args[0].requires_grad):
+            if wholes := _for_methods.get():
+                args, kwargs = tree_map_only(cls, lambda each: vars(each)[_WEIGHT], (args, kwargs or {}))
+                result = wholes.call(function, name, args, kwargs)
+                wholes.write_back()
+                return result
             raise ShardingError(
                 "A method of the model uses a weight of which this rank holds only a shard. Only "
                 "`forward`, of the model or of a part, runs split: move the work there, or use "
