@@ -128,6 +128,19 @@ KINDS = {
         ),
         text(4) | {"pixel_values": floats(2, 3, 8, 8)},
     ),
+    # Its `generate` computes with a weight itself.
+    "instructblip": lambda: (
+        T.InstructBlipForConditionalGeneration(
+            T.InstructBlipConfig(
+                vision_config=_VISION,
+                qformer_config=_TEXT | {"encoder_hidden_size": 48},
+                text_config=dict(_LLAMA),
+                num_query_tokens=4,
+                image_token_index=IMAGE_TOKEN,
+            )
+        ),
+        text(4) | {"pixel_values": floats(2, 3, 8, 8), "qformer_input_ids": text()["input_ids"][:, 5:]},
+    ),
     "qwen2_vl": _qwen2_vl,
 }
 

@@ -8,7 +8,7 @@ import meshwright as mw
 from tests.hf.kinds import KINDS, save_kind, text
 from tests.hf.tiny import on_ranks, weight_bytes
 
-GENERATING = ["t5", "bart", "whisper", "llava", "blip2", "qwen2_vl"]
+GENERATING = ["t5", "bart", "whisper", "llava", "blip2", "instructblip", "qwen2_vl"]
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 

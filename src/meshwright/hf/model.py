@@ -23,6 +23,7 @@ from meshwright.hf.state import STATE as STATE
 from meshwright.hf.stopping import AgreedCriteria
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.graph_replay import NotReplayable
+from meshwright.runtime.guards.shard_access import gathering_for_methods
 from meshwright.runtime.local_inputs.batch import Call
 from meshwright.runtime.module import call_split, engine_of
 from meshwright.torch_compat import tree_leaves
@@ -80,9 +81,8 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
             kwargs = {name: _moved(each, device) for name, each in kwargs.items()}
             engine.world.align_random_state()
             # The prompt is whole even for a model that otherwise gets local inputs.
-            with (
-                contextlib.nullcontext() if engine.searched.execution.data_axes is None else engine.trusting()
-            ):
+            is_local = engine.searched.execution.data_axes is not None
+            with gathering_for_methods(self), engine.trusting() if is_local else contextlib.nullcontext():
                 return generate(*args, **kwargs)
 
     @functools.wraps(GenerationMixin._sample)  # transformers reads its signature
