@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import zlib
 from typing import Any
 
@@ -82,7 +83,7 @@ class ModuleGuard:
     @property
     def switches(self) -> int:
         """A digest of the flags and names that have been seen to change, such as the active adapter."""
-        positions = [table.get(key) for table, key in self._switches.values()]
+        positions = [table.get(key, ...) for table, key in self._switches.values()]
         return zlib.crc32(repr(positions).encode()) if positions else 0
 
     def _is_switch(self, change: Change) -> bool:
@@ -93,7 +94,9 @@ class ModuleGuard:
         for each in changes:
             if each.holder in self._tables and _is_position(each.old) and _is_position(each.new):
                 self._switches[each.holder, each.key] = self._tables[each.holder], each.key
-        self._switches = {k: (t, key) for k, (t, key) in self._switches.items() if _is_position(t.get(key))}
+        self._switches = {
+            k: (t, key) for k, (t, key) in self._switches.items() if _is_position(t.get(key, ...))
+        }
 
     def _read_facts(self) -> list[object]:
         with torch_compat.without_subclass_overrides():
@@ -106,4 +109,5 @@ class ModuleGuard:
 
 
 def _is_position(value: object) -> bool:
-    return type(value) in (bool, str) or (type(value) is list and all(type(each) is str for each in value))
+    is_names = type(value) is list and all(type(each) is str for each in value)
+    return is_names or value is None or isinstance(value, bool | str | enum.Enum)
