@@ -16,7 +16,7 @@ from meshwright.torch_compat import tree_leaves
 from meshwright.weights.names import named_weights
 from meshwright.weights.sources import FromRankZero, Source
 
-_SOURCE = f"{INTERNAL}_source"
+_SOURCE, _ORIGIN = f"{INTERNAL}_source", f"{INTERNAL}_origin"
 _FACTS = """size dim ndimension numel nelement __len__ element_size is_complex is_floating_point is_inference
     requires_grad_ __hash__"""
 _WITHOUT_VALUES = frozenset(_FACTS.split())
@@ -34,6 +34,11 @@ class LazyParameter(torch.nn.Parameter):
         name, kwargs = function.__self__.__name__ if is_attribute else function.__name__, kwargs or {}
         needs_values = name in _VIEWS if is_attribute else name not in _WITHOUT_VALUES
         with torch_compat.without_subclass_overrides():
+            if name == "detach":  # as `state_dict` does, which is often asked only for names and shapes
+                alias = lazy_like(args[0], vars(args[0])[_SOURCE])
+                alias.requires_grad = False
+                vars(alias).setdefault(_ORIGIN, args[0])
+                return alias
             if needs_values and not _changes_nothing(name, args, kwargs):
                 for each in tree_leaves((args, kwargs)):
                     if isinstance(each, LazyParameter):
@@ -41,12 +46,18 @@ class LazyParameter(torch.nn.Parameter):
             return function(*args, **kwargs)
 
     def _load(self) -> None:
+        source, origin = vars(self).pop(_SOURCE), vars(self).pop(_ORIGIN, None)
+        if origin is not None and source_of(origin) is source:
+            origin._load()
+        is_alias = type(origin) is torch.nn.Parameter and origin.shape == self.shape and origin.is_cpu
         with torch.inference_mode(mode=False):
-            self.data = vars(self).pop(_SOURCE).load({}, _CPU, self.dtype)
-        self.__class__ = torch.nn.Parameter  # type: ignore[assignment]
+            self.data = origin.data if is_alias else source.load({}, _CPU, self.dtype)
+        self.__class__ = torch.nn.Parameter if origin is None else torch.Tensor  # type: ignore[assignment]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.nn.Parameter:
-        return lazy_like(self, vars(self)[_SOURCE])
+        twin = lazy_like(self, vars(self)[_SOURCE])
+        vars(twin).pop(_ORIGIN, None)
+        return twin
 
 
 def lazy_like(parameter: torch.Tensor, source: Source) -> torch.nn.Parameter:
@@ -88,7 +99,9 @@ def become(weight: torch.Tensor, values: torch.Tensor) -> None:
 
 def _changes_nothing(name: str, args: Any, kwargs: Any) -> bool:
     """`Module.to` converts every parameter, and assigns the result, even where that is the parameter."""
-    if name == "to" and not any(isinstance(each, torch.Tensor) for each in args[1:]):
+    if name in ("to", "cpu", "float", "half", "bfloat16") and not any(
+        isinstance(each, torch.Tensor) for each in args[1:]
+    ):
         probe = torch.empty(0, dtype=args[0].dtype, device=_CPU)
-        return probe.to(*args[1:], **kwargs) is probe
+        return getattr(probe, name)(*args[1:], **kwargs) is probe
     return name in ("data", "_has_compatible_shallow_copy_type") and len(args) == 2 and args[0] is args[1]
