@@ -105,7 +105,8 @@ def trainer_class(kind: T) -> T:
         raise MeshwrightError(f"trainer_class takes a subclass of transformers' Trainer, not {kind!r}.")
     if issubclass(kind, _Splitting):
         return kind
-    return type(kind.__name__, (_Splitting, kind), {"__module__": "meshwright"})  # type: ignore[return-value]
+    of_trl = [trl.PrecomputesOnEveryRank] * hasattr(kind, "_precompute_ref_logps")
+    return type(kind.__name__, (_Splitting, *of_trl, kind), {"__module__": "meshwright"})  # type: ignore[return-value]
 
 
 Trainer = trainer_class(transformers.Trainer)

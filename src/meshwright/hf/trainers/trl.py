@@ -28,6 +28,16 @@ from meshwright.weights import lazy
 from meshwright.weights.names import named_weights
 
 
+class PrecomputesOnEveryRank:
+    """TRL has rank 0 write the reference's results to a file, which for data in memory no other rank sees."""
+
+    accelerator: Any
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        with replaced(type(self.accelerator), "is_main_process", value=True):
+            return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]
+
+
 def is_of_trl(trainer: type) -> bool:
     return bool(_homes(trainer))
 
