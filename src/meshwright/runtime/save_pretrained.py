@@ -19,6 +19,7 @@ from meshwright.runtime.module import SplitModule, engine_of, gives_shards, givi
 from meshwright.runtime.state_dict import on_host
 from meshwright.weights.export import write_folder
 from meshwright.weights.names import named_weights
+from meshwright.weights.spill import spilling_to
 
 
 class SavesPretrained(SplitModule):
@@ -77,7 +78,7 @@ def _export_whole(
 ) -> None:
     """Rank 0's module holds the whole weights while it writes, so it does not matter how it gets at them."""
     world = engine.world
-    with world.lock, contextlib.ExitStack() as stack:
+    with world.lock, spilling_to(target), contextlib.ExitStack() as stack:
         world.require_all_ranks("save_pretrained", timeout)
         engine.follow_changes()
         wholes = {id(each): on_host(each, world.rank == 0) for each in named_weights(module).values()}

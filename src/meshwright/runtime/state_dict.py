@@ -14,6 +14,7 @@ from meshwright.runtime.guards import original_model
 from meshwright.runtime.module import engine_of, giving_shards
 from meshwright.sharding.layout import REPLICATED, Layout, is_absent
 from meshwright.weights.shard import shard_in
+from meshwright.weights.spill import host_copy
 
 
 def full_state_dict(
@@ -47,7 +48,7 @@ def on_host(weight: torch.Tensor, keeps: bool) -> torch.Tensor:
     """A whole copy, on the ranks that keep one. Every rank must call this."""
     with torch_compat.without_subclass_overrides():
         whole = shard.gather(weight.detach()) if (shard := shard_in(weight)) else weight.detach()
-        copy = whole.to("cpu", copy=True) if keeps else weight
+        copy = host_copy(whole) if keeps else weight
     original_model.gathered.update({copy: True} if keeps else {})
     return copy
 

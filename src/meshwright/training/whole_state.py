@@ -19,6 +19,7 @@ from meshwright.torch_compat import tree_map_only
 from meshwright.training.checkpoints import optimizer_state, typed_json
 from meshwright.weights.shard import Shard, shard_in
 from meshwright.weights.sources import select
+from meshwright.weights.spill import host_copy
 
 BY_RANK = "meshwright_by_rank"
 """In place of a parameter's state that cannot be made whole: what `torch.save` made of each rank's."""
@@ -135,7 +136,7 @@ def _gathered(own: Any, outline: Mapping[str, Any], parameter: torch.Tensor, kee
         if isinstance(dtype, torch.dtype):
             part = own[name] if name in own else torch.zeros(parameter.shape, dtype=dtype)
             whole = _shard_of(parameter).gather(part.to(parameter.device))
-            state[name] = whole.cpu() if keeps else None
+            state[name] = host_copy(whole) if keeps else None
     return state
 
 

@@ -28,6 +28,7 @@ from meshwright.training.data import OF_TRAINER
 from meshwright.training.whole_state import WholeStateDict, whole_weights
 from meshwright.weights.names import named_weights
 from meshwright.weights.shard import shard_in
+from meshwright.weights.spill import spilling_to
 
 try:
     import accelerate
@@ -185,13 +186,13 @@ class Accelerator(accelerate.Accelerator):
         state.update(whole_weights(self._world, weights, "get_state_dict", self._keeps))
         return state
 
-    def save_model(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        with self._writing("save_model"):
-            super().save_model(model, *args, **kwargs)
+    def save_model(self, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        with self._writing("save_model"), spilling_to(save_directory):
+            super().save_model(model, save_directory, *args, **kwargs)
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        with self._writing("save_state"):
-            return super().save_state(*args, **kwargs)
+    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with self._writing("save_state"), spilling_to(output_dir or self.project_dir or "."):
+            return super().save_state(output_dir, *args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         """Every rank has the random state of rank 0, so any number of ranks can go on from it."""

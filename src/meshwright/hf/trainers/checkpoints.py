@@ -26,6 +26,7 @@ from meshwright.weights.export import write_folder
 from meshwright.weights.names import named_weights
 from meshwright.weights.shard import shard_in
 from meshwright.weights.sources import Source
+from meshwright.weights.spill import spilling_to
 
 Base: Any = object
 
@@ -34,8 +35,9 @@ class Checkpoints(Base):
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Every rank must call this."""
         current_job().require_all_ranks("save_model", WAIT_SECONDS)
-        state, save = whole_state_to_save(current_job(), self.model), self._save
-        self._write(output_dir or self.args.output_dir, lambda folder: save(folder, state_dict=state))
+        with spilling_to(target := output_dir or self.args.output_dir):
+            state = whole_state_to_save(current_job(), self.model)
+        self._write(target, lambda folder: self._save(folder, state_dict=state))
         with replaced(self, "_save", lambda *_, **__: None):  # what is left is to push to the hub
             super().save_model(output_dir, *args, **kwargs)
 
@@ -44,7 +46,8 @@ class Checkpoints(Base):
         self.accelerator.wait_for_everyone()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        state = self.optimizer.state_dict(keeps=current_job().rank == 0)
+        with spilling_to(output_dir):
+            state = self.optimizer.state_dict(keeps=current_job().rank == 0)
         with replaced(self.optimizer, "state_dict", lambda: state):
             self._write(output_dir, super()._save_optimizer_and_scheduler)
 
