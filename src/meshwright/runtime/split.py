@@ -114,8 +114,8 @@ def split(
             guard = OriginalModelGuard(original, module, trains, searched.graph, world.rank)
         return Engine(planner, searched, world, config, title=title, example=example, original=guard)
 
+    enable_edits(module)  # before the engine, which would take the new attributes for a change
     install(module, make_engine, mixin)
-    enable_edits(module)
     if trains:
         optimizers.guard_optimizers()
         guard_clipping()
