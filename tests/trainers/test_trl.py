@@ -150,7 +150,7 @@ def test_a_model_that_is_loaded_already(job, llama, tmp_path, method, form, has_
     job(given_as, llama, tmp_path, method, form, has_lora)
 
 
-def from_saved_adapter(llama, out):
+def from_saved_adapter(llama, out, form):
     """DPO then copies the adapter, as its reference."""
 
     def base():
@@ -162,15 +162,24 @@ def from_saved_adapter(llama, out):
         return trained(dpo(trl.DPOTrainer, model, f"{out}/plain", 6))
 
     expected = on_rank_zero(reference)
-    model = mw.from_pretrained(llama, train=True, strategy="tensor", adapter=f"{out}/first")
+    model, options = f"{out}/first", {"train": True, "strategy": "tensor"}
+    if form == "from_pretrained":
+        model, options = mw.from_pretrained(llama, adapter=model, **options), {}
+    elif form == "parallelize":
+        model = peft.PeftModel.from_pretrained(base(), model, is_trainable=True)
+        model, options = (
+            mw.parallelize(model, (torch.ones(2, 4).long(),), {"use_cache": False}, **options),
+            {},
+        )
     with scripts.without_fallbacks():
-        assert_same(trained(dpo(mw.trainer_class(trl.DPOTrainer), model, out, 6)), expected)
+        assert_same(trained(dpo(mw.trainer_class(trl.DPOTrainer), model, out, 6, **options)), expected)
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("form", ["from_pretrained", "parallelize", "name"])
 @ONE_JOB
-def test_dpo_goes_on_from_an_adapter(job, llama, tmp_path):
-    job(from_saved_adapter, llama, tmp_path)
+def test_dpo_goes_on_from_an_adapter(job, llama, tmp_path, form):
+    job(from_saved_adapter, llama, tmp_path, form)
 
 
 def with_plain_class(llama, out):

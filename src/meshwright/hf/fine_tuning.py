@@ -15,8 +15,10 @@ from meshwright.distributed.world import WAIT_SECONDS, World
 from meshwright.hf.adapter import Adapter
 from meshwright.runtime.module import SplitModule, engine_of, gives_shards, giving_shards, mix_in
 from meshwright.runtime.save_pretrained import SavesPretrained
+from meshwright.runtime.whole_edits import split_alike
 from meshwright.training.whole_state import whole_weights
 from meshwright.weights.export import write_folder
+from meshwright.weights.names import named_weights
 from meshwright.weights.shard import shard_in
 
 
@@ -29,6 +31,7 @@ class SplitPeftModel:
 
     get_base_model: Callable[[], Any]
     parameters: Callable[[], Any]
+    active_adapters: list[str]
 
     def save_pretrained(
         self,
@@ -48,6 +51,12 @@ class SplitPeftModel:
             options["state_dict"] = whole_state_to_save(world, self)
             with giving_shards():
                 write_folder(world, save_directory, lambda folder: write(folder, *args, **options))
+
+    def add_adapter(self, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        """It is split as the active one is, so that one can be copied into the other, as DPO does."""
+        base, new, old = self.get_base_model(), f".{adapter_name}.", f".{self.active_adapters[0]}."
+        super().add_adapter(adapter_name, *args, **kwargs)  # type: ignore[misc]
+        split_alike(base, {name: name.replace(new, old) for name in named_weights(base) if new in name})
 
     def get_nb_trainable_parameters(self) -> tuple[int, int]:
         sizes = [
@@ -102,6 +111,13 @@ class FineTuning(SavesPretrained):
             assert self._meshwright_adapter
             options.setdefault("save_embedding_layers", self._meshwright_adapter.has_own_embeddings(self))
             wrapper.save_pretrained(*args, **options)
+
+
+def for_trainer(model: Any) -> Any:
+    """Trainers know an adapter by its `PeftModel`."""
+    if is_peft_model(model):
+        mix_in(model, SplitPeftModel)
+    return peft_model_of(model) or model
 
 
 def peft_model_of(model: Any) -> Any:

@@ -6,14 +6,14 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from meshwright.capture.object_kinds import IS_INTERNAL
 from meshwright.distributed.world import WAIT_SECONDS
-from meshwright.runtime.dispatch import Dispatcher, holds_shards
+from meshwright.runtime.dispatch import DispatchedForward, holds_shards
 from meshwright.runtime.module import SplitModule, watch_parts
 from meshwright.runtime.shard_tensor import mark, unmark
 from meshwright.runtime.shared_rng import drawing_as_first_rank
@@ -87,6 +87,16 @@ def _split_again(weight: torch.Tensor, shard: Shard, memory: Any, gradient: Any)
     mark(weight, resized)
 
 
+def split_alike(part: torch.nn.Module, twins: Mapping[str, str]) -> None:
+    """Splits new weights of a split model's part as others are, both by name. Every rank must call this."""
+    weights = named_weights(part)
+    for new, old in twins.items():
+        if (shard := shard_in(weights.get(old))) and shard.shape == weights[new].shape:
+            become(weights[new], shard.world.agreed(weights[new].detach()).to(shard.world.device))
+            _split_again(weights[new], dataclasses.replace(shard, name=new), None, None)
+    _follow(part)
+
+
 class ResizesEmbeddings:
     """transformers' `resize_token_embeddings`."""
 
@@ -100,20 +110,23 @@ class ResizesEmbeddings:
         tokens = getattr(part.config.get_text_config(), "vocab_size", None)
         with made_whole(part, "resize_token_embeddings", lambda each: each in own or tokens in each.shape):
             embeddings = type(part).resize_token_embeddings(part, *args, **kwargs)
-        if dispatcher := _dispatcher_of(part):
-            watch_parts(dispatcher.engine.planner.module, dispatcher)
-            dispatcher.engine.follow_changes()
+        _follow(part)
         return embeddings
 
 
 setattr(ResizesEmbeddings, IS_INTERNAL, True)
 
 
-def _dispatcher_of(part: Any) -> Dispatcher | None:
+def _follow(part: torch.nn.Module) -> None:
+    """Tells the model that holds `part` of its new weights."""
     if isinstance(part, SplitModule):
-        return part._meshwright_dispatcher
-    find = getattr(vars(part).get("forward"), "dispatcher", None)
-    return find() if find else None
+        dispatcher = part._meshwright_dispatcher
+    elif isinstance(forward := vars(part).get("forward"), DispatchedForward):
+        dispatcher = forward.dispatcher()
+    else:
+        return
+    watch_parts(dispatcher.engine.planner.module, dispatcher)
+    dispatcher.engine.follow_changes()
 
 
 @functools.cache

@@ -89,7 +89,7 @@ class Accelerator(accelerate.Accelerator):
     def adopt(self, model: Any, trains: bool = True) -> None:
         """Sees to it that the model is split by its first call. Every rank must call this."""
         core = model.get_base_model() if is_peft_model(model) else model
-        cores = [each for each in core.modules() if isinstance(each, SplitModule) or is_deferred(each)]
+        cores = [each for each in model.modules() if isinstance(each, SplitModule) or is_deferred(each)]
         if is_peft_model(model):
             mix_in(model, SplitPeftModel)
         if not cores:

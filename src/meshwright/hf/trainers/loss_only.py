@@ -18,7 +18,7 @@ from meshwright.training.step import forward_backward
 
 def core_of(model: Any) -> Any:
     """The model that is split, if calling `model` is no more than calling that."""
-    if is_peft_model(model):
+    if is_peft_model(model) and not isinstance(model, SplitModule):
         configs = model.peft_config.values()
         if not all(
             e.peft_type == "LORA" and not getattr(e, "alora_invocation_tokens", None) for e in configs

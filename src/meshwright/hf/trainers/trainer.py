@@ -12,7 +12,7 @@ import transformers
 
 from meshwright.capture.patching import replaced
 from meshwright.errors import MeshwrightError
-from meshwright.hf.fine_tuning import peft_model_of
+from meshwright.hf.fine_tuning import for_trainer
 from meshwright.hf.trainers import loss_only, trl
 from meshwright.hf.trainers.accelerator import Accelerator
 from meshwright.hf.trainers.arguments import of_one_process
@@ -47,7 +47,7 @@ class _Splitting(Checkpoints):
                 self._loading.setdefault("dtype", torch.float32)
             model = os.fspath(model) if trl.is_of_trl(type(self)) else lazy_model(model, self._loading)
         with trl.adapting(type(self), self._loading):
-            super().__init__(peft_model_of(model) or model, *args, **options)
+            super().__init__(for_trainer(model), *args, **options)
 
     def create_accelerator_and_postprocess(self) -> None:
         make = functools.partial(_OfTrainer, **self._split_options)
@@ -59,7 +59,7 @@ class _Splitting(Checkpoints):
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         model = super().call_model_init(*args, **kwargs)
-        model = peft_model_of(model) or model
+        model = for_trainer(model)
         self.accelerator.adopt(model)
         return model
 

@@ -21,7 +21,6 @@ from meshwright.hf.trainers.named_models import lazy_model
 from meshwright.lowering.autograd_collectives import DifferentiableGroup
 from meshwright.lowering.grad_sync import await_sums, sync_in_backward
 from meshwright.runtime.gathered_weights import current_gathered, using
-from meshwright.runtime.module import SplitModule
 from meshwright.runtime.shard_tensor import whole
 from meshwright.sharding.mesh import Mesh
 from meshwright.weights import lazy
@@ -73,7 +72,7 @@ def _create_model(loading: dict[str, Any], _: Any, name: str, architecture: Any 
 def _add_fused_head(add: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
     """On a split model, the new `forward` takes the place of the one that is captured."""
     _deal_out_tokens(sys.modules[add.__module__])
-    if not isinstance(model, SplitModule):
+    if OWN_FORWARD not in vars(model):
         add(model, *args, **kwargs)
         return
     with replaced(model, "forward", own_forward(model)):
