@@ -157,14 +157,6 @@ DATA_DEPENDENT_ERRORS = (  # 2.10 to 2.14
 FAKE_TENSOR_LOGGER = logging.getLogger(fake_tensor.__name__)  # 2.10 to 2.14
 
 
-def storage_offsets(path: Any) -> dict[str, int]:  # 2.10 to 2.14
-    """Where in a zip file of `torch.save` the storage of each tensor of its state dict begins."""
-    with FakeTensorMode():
-        state = torch.load(path, weights_only=True)
-    storages = {name: each.untyped_storage() for name, each in state.items() if isinstance(each, Tensor)}
-    return {name: vars(each)["_checkpoint_offset"] for name, each in storages.items() if vars(each)}
-
-
 def expression_of(size: Any) -> Any:  # 2.10 to 2.14
     """The sympy expression of a symbolic size. The public `node.expr` simplifies it again on each call."""
     return size.node._expr

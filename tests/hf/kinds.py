@@ -36,8 +36,10 @@ def _qwen2_vl():
         text_config=_TEXT | {"num_key_value_heads": 2, "rope_parameters": rope},
         vision_config={"depth": 1, "embed_dim": 48, "hidden_size": 48, "num_heads": 2, "patch_size": 2},
         image_token_id=IMAGE_TOKEN,
+        vision_start_token_id=IMAGE_TOKEN - 1,
     )
     inputs = text(4) | {"pixel_values": floats(32, 24), "image_grid_thw": torch.tensor([[1, 4, 4]] * 2)}
+    inputs["input_ids"][:, 2] = config.vision_start_token_id
     inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE_TOKEN).long()
     return T.Qwen2VLForConditionalGeneration(config), inputs
 

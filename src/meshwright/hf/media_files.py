@@ -16,8 +16,8 @@ def read_image(path: str) -> Any:
     try:
         with images.open(path) as stored:
             image = operations.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # converting would clip it to white
-                image = images.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.mode.startswith("I"):  # of 16 bits, which converting would clip to white
+                image = images.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
             white = images.new("RGBA", image.size, "white")
             return images.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:

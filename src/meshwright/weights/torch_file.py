@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import struct
 import sys
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from meshwright import torch_compat
 from meshwright.errors import LoadError
 from meshwright.weights.safetensors_file import Stored, quantized
 from meshwright.weights.sources import Computed, Source
+
+_LOCAL_HEADER = struct.Struct("<26xHH")
+"""Of a zip file's record. It ends with the lengths of the name and of the padding, which the data follows."""
 
 
 def read_torch_file(path: Path) -> dict[str, Source]:
@@ -43,14 +46,37 @@ def read_torch_file(path: Path) -> dict[str, Source]:
             "spare that memory, load it once with transformers and use save_pretrained.",
             stacklevel=1,
         )
-    offsets = torch_compat.storage_offsets(path) if is_mappable else {}
-    return {name: _source(tensor, path, offsets.get(name)) for name, tensor in tensors.items()}
+    start = _start_of_mapping(path, tensors.values()) if is_mappable else None
+    return {name: _source(tensor, path, start) for name, tensor in tensors.items()}
 
 
-def _source(tensor: Any, path: Path, offset: int | None) -> Source:
-    if offset is None or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+def _source(tensor: Any, path: Path, start: int | None) -> Source:
+    if (
+        start is None
+        or not (tensor.numel() and tensor.is_contiguous())
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
         return Computed(tuple(tensor.shape), tensor.dtype, tensor.detach)
-    return Stored(tuple(tensor.shape), tensor.dtype, path, offset + tensor.storage_offset() * tensor.itemsize)
+    return Stored(tuple(tensor.shape), tensor.dtype, path, tensor.data_ptr() - start)
+
+
+def _start_of_mapping(path: Path, tensors: Iterable[torch.Tensor]) -> int | None:
+    """The address at which torch has mapped the file, if the storages lie just as its records do."""
+    storages = {
+        (each.data_ptr(), each.nbytes()) for each in (t.untyped_storage() for t in tensors) if each.nbytes()
+    }
+    records = set()
+    with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():
+            if entry.file_size and entry.filename.split("/")[-2:-1] == ["data"]:
+                file.seek(entry.header_offset)
+                lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+                records.add((entry.header_offset + _LOCAL_HEADER.size + sum(lengths), entry.file_size))
+    if not (storages and records):
+        return None
+    start = min(storages)[0] - min(records)[0]
+    return start if storages == {(start + offset, size) for offset, size in records} else None
 
 
 def _is_mappable(path: Path) -> bool:
