@@ -19,6 +19,7 @@ from meshwright.capture.known_shapes import Form, Outcome
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten.reshape.default)
+_NORMS = (aten.layer_norm.default, aten.group_norm.default, aten.batch_norm.default)
 _Values = Mapping[sympy.Symbol, int]
 
 
@@ -28,6 +29,8 @@ def quick_outcome(operator: Any, args: Mapping[str, Any], values: _Values) -> Ou
         form, alias = _reshaped(*args.values()), 0
     elif operator is aten.linear.default:
         form, alias = _linear(*args.values()), None
+    elif operator in _NORMS:
+        form, alias = _normalized(args), None
     elif _is_pointwise(operator):
         form, alias = _pointwise(operator, args, values), None
     else:
@@ -54,6 +57,20 @@ def _linear(source: Form, weight: Form, bias: Form | None = None) -> Form | None
         return None
     shape = (*source.shape[:-1], weight.shape[0])
     return Form(shape, _dense(shape, range(len(shape))), 0, source.dtype) if 0 not in shape else None
+
+
+def _normalized(args: Mapping[str, Any]) -> Form | None:
+    source, *weights = (each for each in args.values() if isinstance(each, Form))
+    last = tuple(args.get("normalized_shape", ()))
+    features = source.shape[-len(last) :] if last else source.shape[1:2]
+    if args.get("training") or not features or any(type(size) is not int for size in features):
+        return None
+    groups = args.get("num_groups", 1)
+    fits = (last or features) == features and groups > 0 and features[0] % groups == 0
+    if not fits or not weights or any((each.shape, each.dtype) != (features, source.dtype) for each in weights):
+        return None
+    is_plain = source.dtype.is_floating_point and _is_contiguous(source) and 0 not in source.shape
+    return Form(source.shape, _dense(source.shape, range(len(source.shape))), 0, source.dtype) if is_plain else None
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from meshwright.backends.common_passes import GROW_CACHE
 from meshwright.backends.cpu.library import library
 from meshwright.backends.cpu.onednn_pass import with_onednn
 from meshwright.backends.cpu.partition import interpreted, suits
+from meshwright.backends.cpu.wide_padding import WIDE_PADDING
 from meshwright.backends.fusion.torch_operators import fused
 from meshwright.distributed.shm_group import SharedGroup
 from meshwright.lowering.rank_graph import RankGraph
@@ -28,6 +29,7 @@ BACKEND = Backend(
     (
         Pass(_fuse_chains),
         GROW_CACHE,
+        WIDE_PADDING,
         Pass(_interpret_in_c, suits=lambda graph, _: suits(graph) and library() is not None, is_opaque=True),
         Pass(_multiply_with_onednn),
     )
