@@ -72,7 +72,9 @@ QUICK = {
     "merged": lambda x: x.exp().view(-1, x.shape[2]),
     "unmerged": lambda x: x.exp().flatten(0, 1).reshape(x.shape[0], -1, 1, x.shape[2]),
     "copied": lambda x: x.transpose(0, 1).reshape(-1, x.shape[2]),
-    "normalized": lambda x: F.group_norm(F.layer_norm(x[:2, :2, :2].clone(), (2,), torch.ones(2)), 2, torch.ones(2)),
+    "normalized": lambda x: F.group_norm(
+        F.layer_norm(x[:2, :2, :2].clone(), (2,), torch.ones(2)), 2, torch.ones(2)
+    ),
     "linear": lambda x: F.linear(x.transpose(0, 1), x[0], x[0, :, 0]),
 }
 

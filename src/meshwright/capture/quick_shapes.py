@@ -67,10 +67,18 @@ def _normalized(args: Mapping[str, Any]) -> Form | None:
         return None
     groups = args.get("num_groups", 1)
     fits = (last or features) == features and groups > 0 and features[0] % groups == 0
-    if not fits or not weights or any((each.shape, each.dtype) != (features, source.dtype) for each in weights):
+    if (
+        not fits
+        or not weights
+        or any((each.shape, each.dtype) != (features, source.dtype) for each in weights)
+    ):
         return None
     is_plain = source.dtype.is_floating_point and _is_contiguous(source) and 0 not in source.shape
-    return Form(source.shape, _dense(source.shape, range(len(source.shape))), 0, source.dtype) if is_plain else None
+    return (
+        Form(source.shape, _dense(source.shape, range(len(source.shape))), 0, source.dtype)
+        if is_plain
+        else None
+    )
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -18,7 +19,7 @@ from meshwright.errors import MeshwrightError, ShardingError
 from meshwright.planning.plan import Plan
 from meshwright.runtime.dispatch import Dispatcher, holds_shards, route, unpicklable
 from meshwright.runtime.engine import Engine
-from meshwright.runtime.guards.shard_access import ShardTable
+from meshwright.runtime.guards.shard_access import ShardTable, gathering_for_methods
 from meshwright.runtime.guards.wrappers import NotForwarded, RefusedToWrappers
 from meshwright.runtime.local_inputs.batch import Call
 from meshwright.weights.shard import shard_in
@@ -130,12 +131,31 @@ def install(
             return split_forward(self, *args, **kwargs)
         return own_forward(self)(*args, **kwargs)  # it calls itself, or is inside a model that is captured
 
-    members = {"forward": forward, "__module__": original.__module__, "__qualname__": original.__qualname__}
+    members: dict[str, Any] = {
+        "forward": forward,
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+    }
+    if inspect.isfunction(generate := inspect.getattr_static(original, "generate", None)) and not hasattr(
+        mixin, "generate"
+    ):
+        members["generate"] = _gathering(generate)
     vars(module).update(
         {OWN_FORWARD: vars(module).pop("forward", None), "_meshwright_dispatcher": dispatcher}
     )
     module.__class__ = type(original.__name__, (mixin, original), members | {OWN_CLASS: original})
     dispatcher.engine_of(module)
+
+
+def _gathering(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a method that every rank runs alike, and that may use a weight outside any `forward`."""
+
+    @functools.wraps(method)
+    def gathering(self: SplitModule, *args: Any, **kwargs: Any) -> Any:
+        with gathering_for_methods(self):
+            return method(self, *args, **kwargs)
+
+    return gathering
 
 
 def watch_parts(module: torch.nn.Module, dispatcher: Dispatcher) -> None:

@@ -26,11 +26,18 @@ def _padded_first(op: Op) -> list[Op]:
     padded = Value(f"{op.results[0].name}:padded", (*image.shape[:-dims], *sizes), image.dtype)
     sides = Items(tuple(each for each in reversed(padding) for _ in range(2)))
     return [
-        op.replace(target="aten.constant_pad_nd.default", args={"self": image, "pad": sides}, outputs=(padded,), needs=()),
+        op.replace(
+            target="aten.constant_pad_nd.default",
+            args={"self": image, "pad": sides},
+            outputs=(padded,),
+            needs=(),
+        ),
         op.with_args(input=padded, padding=Items((0,) * dims)),
     ]
 
 
 WIDE_PADDING = Pass(
-    lambda graph, _: each_replaced(graph, _padded_first), suits=lambda graph, _: graph.train, serves_inductor=True
+    lambda graph, _: each_replaced(graph, _padded_first),
+    suits=lambda graph, _: graph.train,
+    serves_inductor=True,
 )
