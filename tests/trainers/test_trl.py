@@ -4,12 +4,10 @@ import copy
 import functools
 from unittest import mock
 
-import datasets
 import peft
 import pytest
 import torch
 import transformers
-import trl
 
 import meshwright as mw
 from meshwright.planning.planner import Planner
@@ -27,6 +25,8 @@ from tests.trainers.scripts import (
     outcome,
     texts,
 )
+
+trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 
 
 def sft(kind, model, folder, batch, changes=None, **options):

@@ -12,13 +12,17 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import accelerate
 import torch
+from accelerate.state import AcceleratorState, PartialState
 
 from meshwright.capture.patching import replaced
 from meshwright.distributed.init import current_job
 from meshwright.distributed.world import WAIT_SECONDS, World
 from meshwright.errors import DeviceError, MeshwrightError, PlanError, ShardingError
 from meshwright.hf.fine_tuning import SplitPeftModel, is_peft_model
+from meshwright.hf.trainers.loaders import widened
+from meshwright.hf.trainers.optimizer import WholeStateOptimizer
 from meshwright.hf.trainers.splitting import Splitter
 from meshwright.runtime.deferred import is_deferred
 from meshwright.runtime.module import SplitModule, engine_of, giving_shards, mix_in
@@ -29,17 +33,6 @@ from meshwright.training.whole_state import WholeStateDict, whole_weights
 from meshwright.weights.names import named_weights
 from meshwright.weights.shard import shard_in
 from meshwright.weights.spill import spilling_to
-
-try:
-    import accelerate
-    from accelerate.state import AcceleratorState, PartialState
-
-    from meshwright.hf.trainers.loaders import widened
-    from meshwright.hf.trainers.optimizer import WholeStateOptimizer
-except ImportError:
-    raise MeshwrightError(
-        "Trainers need Accelerate. Install it with: pip install 'meshwright[train]'"
-    ) from None
 
 _OTHER_PARALLELISM = ("deepspeed_plugin", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
 
@@ -220,7 +213,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _note_given(self, model: Any) -> None:
         engine = engine_of(model)
-        if engine.trains and self._has_options and not self._split:
+        if engine.trains and self._has_options and not self._splitter.is_settled:
             raise PlanError(
                 f"{engine.title} is split already, so options for splitting it have no effect. Give them "
                 "to from_pretrained or parallelize, or pass the plain model."
@@ -271,9 +264,10 @@ def _join(world: World, wants_cpu: bool) -> None:
             f"The script asks for the CPU, and this rank has {world.device}. Launch it with --device cpu."
         )
     state = PartialState(cpu=is_cpu)
-    if (state.num_processes, state.device.type) != (world.size, world.device.type):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        state = PartialState(cpu=is_cpu)
+    for as_cpu in (is_cpu, True):  # the second is for a kind of device that Accelerate does not know
+        if (state.num_processes, state.device.type) != (world.size, world.device.type):
+            AcceleratorState._reset_state(reset_partial_state=True)
+            state = PartialState(cpu=as_cpu)
     state.device = world.device
     if not is_cpu:
         torch.get_device_module(world.device).set_device(world.device.index)

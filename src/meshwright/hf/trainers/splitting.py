@@ -45,6 +45,8 @@ class Splitter:
         self._mesh, self._options = parse_options(world, rest.pop("mesh", None), rest)
         self.takes_whole_inputs = False
         """Whether the first call has the whole batch, even with `inputs="local"`."""
+        self.is_settled = False
+        """Whether a model has been given the options, or has brought its own."""
         self._engines: list[Engine] = []
 
     def data_shard(self) -> tuple[int, int]:
@@ -65,6 +67,7 @@ class Splitter:
         ]
         hooks = [each.register_forward_pre_hook(_running_whole(self.world, model)) for each in leaves]
         defer(model, split_for)
+        self.is_settled = True
         if isinstance(model, PreTrainedModel) and model.can_generate():
             type(model).generate = _generate  # type: ignore[attr-defined]
 
@@ -101,7 +104,8 @@ class Splitter:
 
     def note(self, engine: Engine) -> None:
         """The first model that trains sets the options for the others, such as its reference model."""
-        if engine.trains and not any(each.trains for each in self._engines):
+        if engine.trains and not self.is_settled:
+            self.is_settled = True
             has_local_inputs = engine.searched.execution.data_axes is not None
             self._mesh = engine.planner.mesh
             self._options = replace(engine.planner.options, has_local_inputs=has_local_inputs)

@@ -48,6 +48,7 @@ class _Splitting(Checkpoints):
             model = os.fspath(model) if trl.is_of_trl(type(self)) else lazy_model(model, self._loading)
         with trl.adapting(type(self), self._loading):
             super().__init__(for_trainer(model), *args, **options)
+        self._train_batch_size = self.args.train_batch_size
 
     def create_accelerator_and_postprocess(self) -> None:
         make = functools.partial(_OfTrainer, **self._split_options)
@@ -64,7 +65,6 @@ class _Splitting(Checkpoints):
         return model
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._train_batch_size = self.args.train_batch_size
         with trl.adapting(type(self), self._loading):
             result = super().train(*args, **kwargs)
         self.accelerator.wait_for_everyone()
