@@ -18,7 +18,6 @@ from meshwright.hf.compat import CACHE_ARGUMENTS, GenerationBackports, cache_arg
 from meshwright.hf.context_length import check_length
 from meshwright.hf.fine_tuning import FineTuning
 from meshwright.hf.input_shapes import settle_problem_type
-from meshwright.hf.parameter_count import ParameterCount
 from meshwright.hf.state import STATE as STATE
 from meshwright.hf.stopping import AgreedCriteria
 from meshwright.runtime.engine import Engine
@@ -57,10 +56,6 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
             engine.check(engine.arguments((), {}))
         with logit_pruning.step(_cache_in(kwargs)):
             return call_split(self, (args, kwargs))
-
-    def num_parameters(self: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-        """Of the whole model, and not of this rank's shards."""
-        return ParameterCount(self)(only_trainable, exclude_embeddings)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own `generate`. Every rank passes the same inputs; sampling follows rank 0's seed."""

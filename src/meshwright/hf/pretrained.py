@@ -16,7 +16,6 @@ from meshwright.distributed.world import World
 from meshwright.errors import PlanError
 from meshwright.hf.example_calls import ExampleCalls
 from meshwright.hf.model import SplitPretrainedModel
-from meshwright.hf.parameter_count import count_whole_parts
 from meshwright.hf.reading import read_model, separate
 from meshwright.hf.repository import HUB_OPTIONS, Repository
 from meshwright.hf.state import STATE
@@ -102,7 +101,6 @@ def load(
     searched, example = calls.search(world, planner, progress)
     if problem_type != getattr(model.config, "problem_type", None):  # the user's labels are to decide that
         model.config.problem_type, example, planner = problem_type, None, planner.without_key()
-    count_whole_parts(model)
     for value in searched.split_weights():
         if value.name not in sources:  # a buffer that the model computes for itself
             sources[value.name] = from_rank_zero(own := model.get_buffer(value.name), own.detach)

@@ -25,6 +25,7 @@ from meshwright.runtime.guards.original_model import OriginalModelGuard
 from meshwright.runtime.guards.total_norm import guard_clipping
 from meshwright.runtime.load_shards import load_shards
 from meshwright.runtime.module import SplitModule, install
+from meshwright.runtime.parameter_count import count_whole
 from meshwright.runtime.save_pretrained import SavesPart
 from meshwright.runtime.whole_edits import enable_edits
 from meshwright.sharding.mesh import Mesh
@@ -114,7 +115,9 @@ def split(
             guard = OriginalModelGuard(original, module, trains, searched.graph, world.rank)
         return Engine(planner, searched, world, config, title=title, example=example, original=guard)
 
-    enable_edits(module)  # before the engine, which would take the new attributes for a change
+    # Before the engine, which would take the new attributes for a change.
+    enable_edits(module)
+    count_whole(module)
     install(module, make_engine, mixin)
     if trains:
         optimizers.guard_optimizers()

@@ -13,7 +13,7 @@ from meshwright.capture.graph import bytes_of
 from meshwright.distributed.world import WAIT_SECONDS, World
 from meshwright.errors import LoadError
 from meshwright.runtime.guards.optimizers import SHARDS
-from meshwright.runtime.module import SplitModule, engine_of, gives_shards, giving_shards
+from meshwright.runtime.module import SplitModule, engine_of, gives_shards, giving_shards, mix_in
 from meshwright.runtime.state_dict import on_host
 from meshwright.torch_compat import tree_map_only
 from meshwright.training.checkpoints import optimizer_state, typed_json
@@ -25,7 +25,7 @@ BY_RANK = "meshwright_by_rank"
 """In place of a parameter's state that cannot be made whole: what `torch.save` made of each rank's."""
 
 
-class WholeStateDict(SplitModule):
+class _WholeStateDict(SplitModule):
     """`state_dict` gathers the weights, so every rank must call it. `load_state_dict` takes whole ones."""
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -41,19 +41,23 @@ class WholeStateDict(SplitModule):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return super(SplitModule, self).load_state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        named = (*self.named_parameters(remove_duplicate=False), *self.named_buffers(remove_duplicate=False))
-        for name, weight in named:
-            if (shard := shard_in(weight)) and isinstance(
-                value := state_dict.get(prefix + name), torch.Tensor
-            ):
-                if value.shape != shard.shape:
-                    raise LoadError(
-                        f"{prefix}{name} has shape {list(value.shape)} in the state dict, and "
-                        f"{list(shard.shape)} in the model. Load the whole weights of the same model."
-                    )
-                state_dict[prefix + name] = select(value, shard.selection)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+def use_whole_state_dicts(model: SplitModule) -> None:
+    if not isinstance(model, _WholeStateDict):
+        mix_in(model, _WholeStateDict)
+        model.register_load_state_dict_pre_hook(_take_own_parts)  # type: ignore[no-untyped-call]
+
+
+def _take_own_parts(model: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    for name, weight in named:
+        if (shard := shard_in(weight)) and isinstance(value := state.get(prefix + name), torch.Tensor):
+            if value.shape != shard.shape:
+                raise LoadError(
+                    f"{prefix}{name} has shape {list(value.shape)} in the state dict, and "
+                    f"{list(shard.shape)} in the model. Load the whole weights of the same model."
+                )
+            state[prefix + name] = select(value, shard.selection)
 
 
 def whole_weights(

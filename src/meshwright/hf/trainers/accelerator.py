@@ -19,7 +19,7 @@ from accelerate.state import AcceleratorState, PartialState
 from meshwright.capture.patching import replaced
 from meshwright.distributed.init import current_job
 from meshwright.distributed.world import WAIT_SECONDS, World
-from meshwright.errors import DeviceError, MeshwrightError, PlanError, ShardingError
+from meshwright.errors import DeviceError, PlanError, ShardingError
 from meshwright.hf.fine_tuning import SplitPeftModel, is_peft_model
 from meshwright.hf.trainers.loaders import widened
 from meshwright.hf.trainers.optimizer import WholeStateOptimizer
@@ -29,7 +29,7 @@ from meshwright.runtime.module import SplitModule, engine_of, giving_shards, mix
 from meshwright.runtime.shared_rng import draw_as_first_rank
 from meshwright.training.clipping import clip
 from meshwright.training.data import OF_TRAINER
-from meshwright.training.whole_state import WholeStateDict, whole_weights
+from meshwright.training.whole_state import use_whole_state_dicts, whole_weights
 from meshwright.weights.names import named_weights
 from meshwright.weights.shard import shard_in
 from meshwright.weights.spill import spilling_to
@@ -228,7 +228,7 @@ class Accelerator(accelerate.Accelerator):
     def _note_split(self, model: Any) -> None:
         self._split.append(model)
         self._splitter.note(engine_of(model))
-        mix_in(model, WholeStateDict)
+        use_whole_state_dicts(model)
         if self._loader_parts:
             model._meshwright_dispatcher.take_whole_inputs()
         if model in self._models:

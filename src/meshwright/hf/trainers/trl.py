@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import transformers
 
 from meshwright.capture.graph import bytes_of
 from meshwright.capture.object_kinds import IS_INTERNAL
@@ -17,6 +18,7 @@ from meshwright.capture.own_forward import OWN_FORWARD, own_forward
 from meshwright.capture.patching import replaced
 from meshwright.capture.recorder import current_recorder
 from meshwright.distributed.init import current_job
+from meshwright.hf.repository import HUB_OPTIONS, Repository
 from meshwright.hf.trainers.named_models import lazy_model
 from meshwright.lowering.autograd_collectives import DifferentiableGroup
 from meshwright.lowering.grad_sync import await_sums, sync_in_backward
@@ -64,9 +66,14 @@ def _homes(trainer: type) -> list[Any]:
 
 
 def _create_model(loading: dict[str, Any], _: Any, name: str, architecture: Any = None, **given: Any) -> Any:
-    """TRL loads in float32 unless it is told otherwise, and leaves `device_map` empty on several ranks."""
-    given = {key: value for key, value in given.items() if value is not None or key == "dtype"}
-    return lazy_model(name, {"dtype": "float32", "model_class": architecture} | given | loading)
+    """TRL loads the class that the config names, in float32 unless it is told otherwise."""
+    given = {key: value for key, value in given.items() if value is not None or key == "dtype"} | loading
+    hub = {key: given[key] for key in HUB_OPTIONS if key in given}
+    base, adapter = Repository(name, hub, bool(given.get("trust_remote_code"))).base_and_adapter()
+    if architecture is None and not adapter:
+        architecture = getattr(transformers, (base.config().architectures or [""])[0], None)
+    dtype = given.pop("torch_dtype", "float32")
+    return lazy_model(name, {"dtype": dtype, "model_class": architecture} | given)
 
 
 def _add_fused_head(add: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:

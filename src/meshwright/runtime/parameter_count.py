@@ -1,4 +1,4 @@
-"""transformers' `num_parameters`, for a module that holds shards."""
+"""transformers' and diffusers' `num_parameters`, for a module that holds shards."""
 
 from __future__ import annotations
 
@@ -27,8 +27,9 @@ class ParameterCount:
 setattr(ParameterCount, IS_INTERNAL, True)
 
 
-def count_whole_parts(model: torch.nn.Module) -> None:
-    """For the models inside a model, such as its vision tower, which keep their own classes."""
-    for path, part in model.named_modules():
-        if path and hasattr(type(part), "num_parameters"):
+def count_whole(model: torch.nn.Module) -> None:
+    """Also in the models inside it, such as its vision tower."""
+    for part in model.modules():
+        method = getattr(type(part), "num_parameters", None)
+        if getattr(method, "__module__", "").startswith(("transformers.", "diffusers.")):
             vars(part)["num_parameters"] = ParameterCount(part)
