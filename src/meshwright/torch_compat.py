@@ -26,7 +26,7 @@ from torch.autograd import forward_ad
 from torch.autograd import function as autograd_function
 from torch.nn import Module
 from torch.nn.modules import batchnorm
-from torch.nn.utils import clip_grad
+from torch.nn.utils import clip_grad, parametrize
 from torch.utils import _device, _python_dispatch, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # 2.10 to 2.14
 from torch.utils._pytree import tree_leaves as tree_leaves  # 2.10 to 2.14
@@ -374,3 +374,13 @@ def vector_isa_class() -> Any:  # 2.10 to 2.14
     from torch._inductor.cpu_vec_isa import VecISA
 
     return VecISA
+
+
+@contextlib.contextmanager
+def own_parametrization_cache() -> Iterator[None]:  # 2.10 to 2.14
+    """What `parametrize.cached` holds is out of sight meanwhile, and what is added to it is dropped."""
+    cache, parametrize._cache = parametrize._cache, {}
+    try:
+        yield
+    finally:
+        parametrize._cache = cache

@@ -158,6 +158,10 @@ def as_one_process():
     assert [accelerator.check_trigger(), accelerator.check_trigger()] == [True, False]
     with accelerator.split_between_processes([1, 2, 3]) as own:
         assert own == [1, 2, 3]
+    assert (
+        accelerate.utils.gather_object([1]) == accelerate.utils.reduce(torch.ones(1), "sum").tolist() == [1]
+    )
+    assert accelerate.utils.broadcast_object_list([mw.rank()]) == [0]
     model = accelerator.prepare(network())
     with pytest.warns(UserWarning, match="runs whole on every rank"):
         model[0](torch.ones(8))
@@ -166,6 +170,7 @@ def as_one_process():
         accelerator.prepare(split)
     with pytest.raises(mw.MeshwrightError, match=r"Use meshwright\.Accelerator"):
         accelerate.Accelerator(cpu=True).prepare(torch.nn.Sequential(split))
+    assert accelerate.utils.gather_object([mw.rank()]) == [0, 1, 2], "the plain class has the ranks again"
     return next(iter(loader)).tolist()
 
 

@@ -273,7 +273,7 @@ def mistakes(llama, out):
         script(mw.Trainer, plain(llama), out, 2, stratgy="fsdp")
     with pytest.raises(mw.MeshwrightError, match="subclass of transformers' Trainer"):
         mw.trainer_class(dict)
-    script(mw.Trainer, split, out, 2)
+    script(mw.Trainer, split, out, 2, strategy="tensor")
     with pytest.raises(mw.MeshwrightError, match=r"Use meshwright\.Trainer"):
         script(transformers.Trainer, split, out, 2)
     on_rank_zero(lambda: scripts.save_model(f"{out}/other", intermediate_size=50))

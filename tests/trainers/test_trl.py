@@ -182,6 +182,58 @@ def test_dpo_goes_on_from_an_adapter(job, llama, tmp_path, form):
     job(from_saved_adapter, llama, tmp_path, form)
 
 
+def reward(completion_ids, **_):
+    return [float(sum(each) % 7) for each in completion_ids]
+
+
+def other_trainer(llama, out, method, strategy):
+    def run(wrap, batch, **options):
+        rows = {"prompt": texts(24, 0), "completion": texts(24, 1), "label": [True, False, False] * 8}
+        if method == "kto":  # it pairs rows in chunks of the batch's size
+            kind, args = trl.KTOTrainer, arguments(trl.KTOConfig, out, batch, gradient_accumulation_steps=1)
+        else:  # it gathers rewards with Accelerate's free function
+            changes = {
+                "num_generations": 2,
+                "max_completion_length": 4,
+                "scale_rewards": "batch",
+                "max_steps": 2,
+            }
+            kind, args = trl.GRPOTrainer, arguments(trl.GRPOConfig, out, batch, **changes)
+            rows, options = {"prompt": rows["prompt"]}, options | {"reward_funcs": reward}
+        return trained(
+            wrap(kind)(llama, args=args, train_dataset=datasets.Dataset.from_dict(rows), **options)
+        )
+
+    expected = on_rank_zero(lambda: run(lambda kind: kind, 6))
+    assert_same(run(mw.trainer_class, batch_for(strategy), strategy=strategy), expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("method", "strategy"), [("kto", "fsdp"), ("grpo", "tensor")])
+@ONE_JOB
+def test_other_trainers_of_trl(job, llama, tmp_path, method, strategy):
+    job(other_trainer, llama, tmp_path, method, strategy)
+
+
+def merged(out, model_type):
+    changes = {"tie_word_embeddings": True, "num_hidden_layers": 1}
+    on_rank_zero(lambda: scripts.save_model(f"{out}/base", model_type, **changes))
+
+    def run(kind, batch, **options):
+        trainer = sft(kind, f"{out}/base", out, batch, {"max_steps": 2}, **adapter("lora"), **options)
+        return trained(trainer) | {"merged": scripts.whole_weights(trainer.model.merge_and_unload())}
+
+    expected = on_rank_zero(lambda: run(trl.SFTTrainer, 6))
+    assert_same(run(mw.trainer_class(trl.SFTTrainer), batch_for("fsdp"), strategy="fsdp"), expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+@ONE_JOB
+def test_an_adapter_is_merged_into_a_model_with_tied_embeddings(job, tmp_path, model_type):
+    job(merged, tmp_path, model_type)
+
+
 def with_plain_class(llama, out):
     for has_lora in ("full", "lora"):
         model = mw.from_pretrained(llama, train=True, strategy="tensor")

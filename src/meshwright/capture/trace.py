@@ -210,6 +210,7 @@ class Trace:
             self._like_eager(),
             adapting_libraries(self._part),
             keeping_backwards(),
+            torch_compat.own_parametrization_cache(),
             cumulative_averages(module, recorder.note_batch_norm),
             recorder.fakes.mode,
             recorder,

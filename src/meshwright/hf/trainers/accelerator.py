@@ -21,6 +21,7 @@ from meshwright.distributed.init import current_job
 from meshwright.distributed.world import WAIT_SECONDS, World
 from meshwright.errors import DeviceError, PlanError, ShardingError
 from meshwright.hf.fine_tuning import SplitPeftModel, is_peft_model
+from meshwright.hf.trainers.gathering import note_latest
 from meshwright.hf.trainers.loaders import widened
 from meshwright.hf.trainers.optimizer import WholeStateOptimizer
 from meshwright.hf.trainers.splitting import Splitter
@@ -50,7 +51,6 @@ class Accelerator(accelerate.Accelerator):
         given = signature.bind(*args, **own).arguments
         self._world = world = current_job()
         self._splitter = Splitter(world, options, is_per_device=self._is_of_trainer)
-        self._has_options = bool(options.keys() - {"inputs"})
         self._loader_parts: set[int] = set()
         self._split: list[Any] = []
         self._keeps = True
@@ -60,6 +60,7 @@ class Accelerator(accelerate.Accelerator):
         _refuse_other_parallelism(getattr(self.state, name, None) and name for name in _OTHER_PARALLELISM)
         self.state.device = world.device
         self._splitter.compiles |= self.state.dynamo_plugin.backend != "NO"
+        note_latest(self)
         draw_as_first_rank(world)
 
     @property
@@ -146,14 +147,12 @@ class Accelerator(accelerate.Accelerator):
         return tensor
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        with replaced(accelerate.accelerator, "gather_object", self.gather):
-            return super().gather_for_metrics(input_data, use_gather_object)
+        note_latest(self)
+        return super().gather_for_metrics(input_data, use_gather_object)
 
-    def pad_across_processes(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        return tensor
-
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        return accelerate.utils.recursively_apply(torch.clone, tensor, error_on_other_type=True)
+    def reduce(self, *args: Any, **kwargs: Any) -> Any:
+        note_latest(self)
+        return super().reduce(*args, **kwargs)
 
     def check_trigger(self) -> bool:
         is_set, self.flag_tensor = bool(self.flag_tensor), None
@@ -213,11 +212,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _note_given(self, model: Any) -> None:
         engine = engine_of(model)
-        if engine.trains and self._has_options and not self._splitter.is_settled:
-            raise PlanError(
-                f"{engine.title} is split already, so options for splitting it have no effect. Give them "
-                "to from_pretrained or parallelize, or pass the plain model."
-            )
+        self._splitter.require_agreement(engine)
         self._note_split(model)
         if self._loader_parts - {self.batch_parts}:
             raise ShardingError(

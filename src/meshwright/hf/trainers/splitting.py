@@ -23,7 +23,7 @@ from meshwright.planning.planner import Planner
 from meshwright.runtime.deferred import defer, is_deferred, split_in_place, split_now
 from meshwright.runtime.engine import Engine, EngineConfig
 from meshwright.runtime.local_inputs.batch import Call, LocalBatch, shard_of
-from meshwright.runtime.module import SplitModule
+from meshwright.runtime.module import SplitModule, engine_of
 from meshwright.runtime.save_pretrained import SavesPretrained
 from meshwright.runtime.split import parse_options, search_once
 from meshwright.support.progress import SILENT
@@ -37,6 +37,7 @@ class Splitter:
     def __init__(self, world: World, options: Mapping[str, Any], is_per_device: bool) -> None:
         """With `is_per_device`, sizes of batches are those of one rank's part, as with local inputs."""
         self._is_per_device = is_per_device and options.get("inputs") != "whole"
+        self._has_options = bool(options.keys() - {"inputs"})
         rest = {"train": True, **options}
         self.world, self.compiles = world, rest.pop("compile", False)
         self._sizes = [rest.pop("batch", None), rest.pop("seq", None)]
@@ -45,7 +46,7 @@ class Splitter:
         self._mesh, self._options = parse_options(world, rest.pop("mesh", None), rest)
         self.takes_whole_inputs = False
         """Whether the first call has the whole batch, even with `inputs="local"`."""
-        self.is_settled = False
+        self._is_settled = False
         """Whether a model has been given the options, or has brought its own."""
         self._engines: list[Engine] = []
 
@@ -67,7 +68,7 @@ class Splitter:
         ]
         hooks = [each.register_forward_pre_hook(_running_whole(self.world, model)) for each in leaves]
         defer(model, split_for)
-        self.is_settled = True
+        self._is_settled = True
         if isinstance(model, PreTrainedModel) and model.can_generate():
             type(model).generate = _generate  # type: ignore[attr-defined]
 
@@ -102,10 +103,20 @@ class Splitter:
         of_part = made_up.of_part if isinstance(planner.module, PreTrainedModel) else None
         return search_once(world, planner, example, largest, of_part), example
 
+    def require_agreement(self, engine: Engine) -> None:
+        """Options cannot change a model that is split already, but may be those that it was split with."""
+        own = replace(self._options, has_local_inputs=engine.planner.options.has_local_inputs)
+        agrees = (self._mesh, own) == (engine.planner.mesh, engine.planner.options)
+        if engine.trains and self._has_options and not (self._is_settled or agrees):
+            raise PlanError(
+                f"{engine.title} is split already, so other options for splitting it have no effect. Give "
+                "them to from_pretrained or parallelize, or pass the plain model."
+            )
+
     def note(self, engine: Engine) -> None:
         """The first model that trains sets the options for the others, such as its reference model."""
-        if engine.trains and not self.is_settled:
-            self.is_settled = True
+        if engine.trains and not self._is_settled:
+            self._is_settled = True
             has_local_inputs = engine.searched.execution.data_axes is not None
             self._mesh = engine.planner.mesh
             self._options = replace(engine.planner.options, has_local_inputs=has_local_inputs)
@@ -128,6 +139,15 @@ class Splitter:
         if seq and shape[1:] and not tensor.is_floating_point():
             shape[1] = seq
         return tensor if shape == list(tensor.shape) else tensor.new_empty(()).expand(shape)
+
+
+def batch_parts(world: World, options: Mapping[str, Any], model: Any) -> int:
+    """The count that `data_shard` will give for a trainer's model."""
+    splitter = Splitter(world, options, is_per_device=True)
+    for each in model.modules() if isinstance(model, torch.nn.Module) else ():
+        if isinstance(each, SplitModule):
+            splitter.note(engine_of(each))
+    return splitter.data_shard()[1]
 
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 import transformers
 
 from meshwright.capture.patching import replaced
+from meshwright.distributed.init import current_job
 from meshwright.errors import MeshwrightError
 from meshwright.hf.fine_tuning import for_trainer
 from meshwright.hf.trainers import loss_only, trl
 from meshwright.hf.trainers.accelerator import Accelerator
-from meshwright.hf.trainers.arguments import of_one_process
+from meshwright.hf.trainers.arguments import in_trainer, of_one_process
 from meshwright.hf.trainers.checkpoints import Checkpoints
 from meshwright.hf.trainers.named_models import lazy_model
-from meshwright.hf.trainers.splitting import OPTIONS
+from meshwright.hf.trainers.splitting import OPTIONS, batch_parts
 
 T = TypeVar("T", bound=type)
 _STEPS = ("training_step", "compute_loss")
@@ -46,39 +49,50 @@ class _Splitting(Checkpoints):
             if self._split_options.get("precision") and "torch_dtype" not in self._loading:
                 self._loading.setdefault("dtype", torch.float32)
             model = os.fspath(model) if trl.is_of_trl(type(self)) else lazy_model(model, self._loading)
-        with trl.adapting(type(self), self._loading):
-            super().__init__(for_trainer(model), *args, **options)
+        view = functools.partial(_viewed, batch_parts(current_job(), self._split_options, model))
+        with self._as_one_process():
+            super().__init__(for_trainer(model), *map(view, args), **{k: view(v) for k, v in options.items()})
         self._train_batch_size = self.args.train_batch_size
 
     def create_accelerator_and_postprocess(self) -> None:
         make = functools.partial(_OfTrainer, **self._split_options)
         with replaced(transformers.trainer, "Accelerator", make):
             super().create_accelerator_and_postprocess()
-        self.args = of_one_process(self.args, self.accelerator)
-        if self.model is not None:
-            self.accelerator.adopt(self.model)
+        self._adopt(self.model)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
-        model = super().call_model_init(*args, **kwargs)
-        model = for_trainer(model)
-        self.accelerator.adopt(model)
+        self._adopt(model := for_trainer(super().call_model_init(*args, **kwargs)))
         return model
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with trl.adapting(type(self), self._loading):
+        with self._as_one_process():
             result = super().train(*args, **kwargs)
         self.accelerator.wait_for_everyone()
         return result
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with trl.adapting(type(self), self._loading):
-            return super().evaluation_loop(*args, **kwargs)
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._as_one_process():
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._as_one_process():
+            return super().predict(*args, **kwargs)
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         step = super().training_step
         if self._needs_only_loss() and loss_only.core_of(model) is not None:
             return loss_only.step(self, model, lambda probe: step(probe, *args, **kwargs))
         return step(model, *args, **kwargs)  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def _as_one_process(self) -> Iterator[None]:
+        with in_trainer(), trl.adapting(type(self), self._loading):
+            yield
+
+    def _adopt(self, model: Any) -> None:
+        if model is not None:
+            self.accelerator.adopt(model)
+        self.args = of_one_process(self.args, self.accelerator.batch_parts)
 
     def _needs_only_loss(self) -> bool:
         others = (each for each in type(self).__mro__ if each not in (_Splitting, transformers.Trainer))
@@ -93,6 +107,11 @@ class _Splitting(Checkpoints):
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
         """Only its shards go there."""
+
+
+def _viewed(parts: int, argument: Any) -> Any:
+    is_arguments = isinstance(argument, transformers.TrainingArguments)
+    return of_one_process(argument, parts) if is_arguments else argument
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from meshwright.weights.shard import shard_in
 
 _HARMLESS = {
     "device",
+    "data_ptr",
     "dtype",
     "is_cuda",
     "is_cpu",
