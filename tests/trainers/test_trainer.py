@@ -263,6 +263,25 @@ def test_a_module_that_is_not_of_transformers_trains_and_resumes(job, tmp_path):
     job(own_module, tmp_path)
 
 
+def penalized(out):
+    def run(base, folder, batch, **options):
+        class Penalizing(base):
+            def compute_loss(self, model, inputs, *args, **kwargs):
+                loss = super().compute_loss(model, inputs, *args, **kwargs)
+                return loss + sum(each.norm() + each.pow(2).mean() for each in model.parameters())
+
+        return classifier_run(Penalizing, f"{out}/{folder}", batch, **options)
+
+    expected = on_rank_zero(lambda: run(transformers.Trainer, "plain", 6))
+    with scripts.without_fallbacks():
+        assert_same(run(mw.Trainer, "split", batch_for("fsdp"), strategy="fsdp"), expected)
+
+
+@ONE_JOB
+def test_a_penalty_in_a_subclass_is_that_of_the_whole_weights(job, tmp_path):
+    job(penalized, tmp_path)
+
+
 def mistakes(llama, out):
     split = mw.from_pretrained(llama, train=True, strategy="tensor")
     with pytest.raises(mw.MeshwrightError, match="is split already"):

@@ -13,6 +13,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -27,7 +28,7 @@ from meshwright.distributed.collective_lock import is_in_backward
 from meshwright.errors import ShardingError
 from meshwright.runtime.gathered_weights import GatheredWeights, current_gathered
 from meshwright.runtime.shard_ops import CrossesShards, shard_of_result
-from meshwright.torch_compat import tree_leaves
+from meshwright.torch_compat import tree_leaves, tree_map_only
 from meshwright.weights.shard import Shard, shard_in, shard_of_state
 
 T = TypeVar("T", torch.Tensor, None)
@@ -39,6 +40,7 @@ _FACTS = """dtype device ndim dim layout requires_grad is_leaf is_cuda is_cpu is
     is_complex is_floating_point is_inference element_size itemsize _version get_device __hash__"""
 _SAME_FOR_WHOLE = frozenset(_FACTS.split())
 _plain = torch_compat.without_subclass_overrides
+_reduces_wholes = ContextVar("reduces_wholes", default=False)
 
 
 class ShardTensor(torch.Tensor):
@@ -214,6 +216,9 @@ def _checked(function: Any, name: str, args: Any, kwargs: dict[str, Any], caller
     with _plain():
         result = function(*args, **kwargs)
         results = list(result) if isinstance(result, list | tuple) and name != "tolist" else [result]
+        if _reduces_wholes.get() and _is_total(name, kwargs, sources, result):
+            args, kwargs = tree_map_only(ShardTensor, whole, (args, kwargs))
+            return function(*args, **kwargs)
         if function is torch.autograd.grad:
             pairs = [(each, shard_in(source)) for each, source in zip(results, args[1], strict=False)]
         else:
@@ -223,6 +228,26 @@ def _checked(function: Any, name: str, args: Any, kwargs: dict[str, Any], caller
         if shard and type(each) is torch.Tensor:
             mark(each, shard)
     return result
+
+
+@contextlib.contextmanager
+def reducing_wholes() -> Iterator[None]:
+    """For code that every rank runs alike: a norm, sum or other total of a shard is that of the whole."""
+    token = _reduces_wholes.set(True)
+    try:
+        yield
+    finally:
+        _reduces_wholes.reset(token)
+
+
+def _is_total(name: str, kwargs: Any, sources: list[ShardTensor], result: Any) -> bool:
+    if (
+        not (sources and isinstance(result, torch.Tensor) and result.ndim == 0)
+        or name.endswith("_")
+        or name.startswith("new_")
+    ):
+        return False
+    return "out" not in kwargs and all(vars(each)[SHARD].derived_cuts is None for each in sources)
 
 
 def _shards_of(

@@ -29,7 +29,7 @@ from meshwright.runtime.deferred import is_deferred
 from meshwright.runtime.module import SplitModule, engine_of, giving_shards, mix_in
 from meshwright.runtime.shared_rng import draw_as_first_rank
 from meshwright.training.clipping import clip
-from meshwright.training.data import OF_TRAINER
+from meshwright.training.data import OF_TRAINER, data_shard
 from meshwright.training.whole_state import use_whole_state_dicts, whole_weights
 from meshwright.weights.names import named_weights
 from meshwright.weights.shard import shard_in
@@ -214,7 +214,7 @@ class Accelerator(accelerate.Accelerator):
         engine = engine_of(model)
         self._splitter.require_agreement(engine)
         self._note_split(model)
-        if self._loader_parts - {self.batch_parts}:
+        if (parts := data_shard(model)[1]) > 1 and self._loader_parts - {parts} and not self.split_batches:
             raise ShardingError(
                 "A data loader was prepared before this model, whose local inputs make its batches larger. "
                 "Prepare the model first, or both in one call."

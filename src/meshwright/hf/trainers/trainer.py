@@ -22,6 +22,7 @@ from meshwright.hf.trainers.arguments import in_trainer, of_one_process
 from meshwright.hf.trainers.checkpoints import Checkpoints
 from meshwright.hf.trainers.named_models import lazy_model
 from meshwright.hf.trainers.splitting import OPTIONS, batch_parts
+from meshwright.runtime.shard_tensor import reducing_wholes
 
 T = TypeVar("T", bound=type)
 _STEPS = ("training_step", "compute_loss")
@@ -31,6 +32,17 @@ class _OfTrainer(Accelerator):
     """The trainer's arguments size the batches, with a part for each rank that the batch is split over."""
 
     _is_of_trainer = True
+
+
+class _InStep:
+    """Every rank runs a step alike, so a penalty or a norm in it can be that of the whole weights."""
+
+    def __init__(self, step: Any) -> None:
+        self.__wrapped__ = step
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with reducing_wholes():
+            return self.__wrapped__(*args, **kwargs)
 
 
 class _Splitting(Checkpoints):
@@ -86,7 +98,11 @@ class _Splitting(Checkpoints):
 
     @contextlib.contextmanager
     def _as_one_process(self) -> Iterator[None]:
-        with in_trainer(), trl.adapting(type(self), self._loading):
+        """The steps are wrapped on the instance, so that those of a subclass of ours are too."""
+        with in_trainer(), trl.adapting(type(self), self._loading), contextlib.ExitStack() as stack:
+            for name in ("training_step", "prediction_step"):
+                if name not in vars(self):
+                    stack.enter_context(replaced(self, name, _InStep(getattr(self, name))))
             yield
 
     def _adopt(self, model: Any) -> None:
@@ -96,7 +112,8 @@ class _Splitting(Checkpoints):
 
     def _needs_only_loss(self) -> bool:
         others = (each for each in type(self).__mro__ if each not in (_Splitting, transformers.Trainer))
-        is_overridden = any(name in vars(each) for each in (self, *others) for name in _STEPS)
+        found = (vars(each).get(name) for each in (self, *others) for name in _STEPS)
+        is_overridden = any(each and not isinstance(each, _InStep) for each in found)
         return not (is_overridden or self.compute_loss_func or self.label_smoother)
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
