@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, TrainingArguments
 
 import meshwright as mw
+from meshwright.planning.planner import Planner
 from meshwright.weights.lazy import LazyParameter
 from tests.shared_job import SharedJob
 from tests.trainers import scripts
@@ -143,8 +144,13 @@ def with_setting(llama, out, setting, strategy):
         return outcome(trainer)
 
     expected = on_rank_zero(lambda: run(transformers.Trainer, 6))
-    with scripts.without_fallbacks():
+    with (
+        scripts.without_fallbacks(),
+        mock.patch.object(Planner, "follow", autospec=True, side_effect=Planner.follow) as captures,
+    ):
         got = run(mw.Trainer, batch_for(strategy), strategy=strategy)
+    if setting in ("bf16", "checkpointing"):
+        assert not [each for each in captures.call_args_list if each.args[2].needs_grad], "one capture trains"
     assert_same(got, expected, 2e-2 if setting == "bf16" else 2e-4)
 
 
@@ -288,6 +294,8 @@ def mistakes(llama, out):
         script(mw.Trainer, split, out, 2, strategy="fsdp")
     with pytest.raises(mw.MeshwrightError, match="'zero3' is not available"):
         script(mw.Trainer, llama, out, 2, strategy="zero3")
+    with pytest.raises(mw.MeshwrightError, match="has no head for num_labels="):
+        script(mw.Trainer, llama, out, 2, num_labels=3)
     with pytest.raises(TypeError, match="stratgy"):
         script(mw.Trainer, plain(llama), out, 2, stratgy="fsdp")
     with pytest.raises(mw.MeshwrightError, match="subclass of transformers' Trainer"):

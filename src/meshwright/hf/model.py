@@ -20,6 +20,7 @@ from meshwright.hf.fine_tuning import FineTuning
 from meshwright.hf.input_shapes import settle_problem_type
 from meshwright.hf.state import STATE as STATE
 from meshwright.hf.stopping import AgreedCriteria
+from meshwright.planning.options import Options
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.graph_replay import NotReplayable
 from meshwright.runtime.guards.shard_access import gathering_for_methods
@@ -51,7 +52,7 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
         if not _MEDIA.isdisjoint(kwargs):
             _require_media(self, kwargs)
         if args or _cache_in(kwargs) is None:
-            args, kwargs = with_cache(self, engine, args, kwargs)
+            args, kwargs = with_cache(self, engine.planner.options, args, kwargs)
         if engine.is_trusted and engine.ran_as_written:  # and may have changed what the next graph reads
             engine.check(engine.arguments((), {}))
         with logit_pruning.step(_cache_in(kwargs)):
@@ -113,7 +114,7 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
         return AgreedCriteria(criteria, engine_of(self).world)
 
     def _for_a_step(self, call: Call) -> Call:
-        return with_cache(self, engine_of(self), tuple(call[0]), dict(call[1]))
+        return with_cache(self, engine_of(self).planner.options, tuple(call[0]), dict(call[1]))
 
 
 @contextlib.contextmanager
@@ -160,17 +161,17 @@ def _moved(argument: Any, device: torch.device) -> Any:
 
 
 def with_cache(
-    model: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: Any, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Names the arguments, and passes the cache that the model would make, so that it stays split."""
     names = list(inspect.signature(forward := own_forward(model)).parameters)
     if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
         return args, kwargs
     kwargs = dict(zip(names, args, strict=False)) | kwargs
-    if isinstance(kwargs.get("labels"), torch.Tensor) and engine.trains:
+    if isinstance(kwargs.get("labels"), torch.Tensor) and options.train:
         settle_problem_type(model, kwargs["labels"].dtype)
     # A model that is being trained, or that gets local inputs, makes no cache unless it is asked to.
-    is_plain = engine.trains or engine.searched.execution.data_axes is not None
+    is_plain = options.train or options.has_local_inputs
     if is_plain and kwargs.get("use_cache") is None and ("use_cache" in names or model.can_generate()):
         kwargs["use_cache"] = False
     config = model.config.get_text_config(decoder=True)

@@ -87,7 +87,7 @@ class Accelerator(accelerate.Accelerator):
         if is_peft_model(model):
             mix_in(model, SplitPeftModel)
         if not cores:
-            self._splitter.defer(core, trains, self._note_split)
+            self._splitter.defer(core, trains, self.autocast, self._note_split)
         for each in cores:
             if isinstance(each, SplitModule) and each not in self._split:
                 self._note_given(each)

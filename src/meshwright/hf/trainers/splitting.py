@@ -16,7 +16,7 @@ from meshwright.distributed.world import World
 from meshwright.errors import PlanError
 from meshwright.hf.arguments import PLANNING_OPTIONS
 from meshwright.hf.example_calls import ExampleCalls
-from meshwright.hf.model import SplitPretrainedModel
+from meshwright.hf.model import SplitPretrainedModel, with_cache
 from meshwright.hf.state import STATE
 from meshwright.planning.placed_graph import PlacedGraph
 from meshwright.planning.planner import Planner
@@ -54,14 +54,18 @@ class Splitter:
         options = replace(self._options, has_local_inputs=True) if self._is_per_device else self._options
         return shard_of(self._mesh, options.execution(self._mesh).data_axes or (), self.world.rank)
 
-    def defer(self, model: torch.nn.Module, trains: bool, then: Callable[[Any], None]) -> None:
-        """`then` is called with the model once it is split."""
+    def defer(
+        self, model: torch.nn.Module, trains: bool, autocast: Callable[[], Any], then: Callable[[Any], None]
+    ) -> None:
+        """`then` is called with the model once it is split. It must not change what the model computes."""
 
         def split_for(own: Any, call: Call | None) -> None:
             for hook in hooks if own is model else ():
                 hook.remove()
-            self._split(own, call, trains)
+            with autocast():
+                self._split(own, call, trains)
             then(own)
+            engine_of(own).guard.renew()
 
         leaves = [
             part for part in model.modules() if part is not model and list(part.parameters(recurse=False))
@@ -96,6 +100,8 @@ class Splitter:
             return made_up.search(world, planner, SILENT)
         if (axes := planner.options.execution(self._mesh).data_axes) and not self.takes_whole_inputs:
             call = LocalBatch(world, self._mesh, axes, call).call()
+        if isinstance(planner.module, PreTrainedModel):
+            call = with_cache(planner.module, planner.options, tuple(call[0]), dict(call[1]))
         example, largest = (
             Arguments(each[0], each[1], state, world.device.type, trains)
             for each in (call, tree_map_only(torch.Tensor, self._at_largest, call))
