@@ -148,6 +148,7 @@ class ReadTracer:
                 self._on_line(frame, line, is_users)
             elif event == "call":
                 self._frames.append(frame)
+                self._note_memoized(frame)
             elif event == "return" and frame in self._frames:
                 if code.co_name == "<genexpr>" and (line := lines.get(frame.f_lineno)):
                     self._on_line(frame, line, is_users)  # its variable had no value when the line began
@@ -157,6 +158,12 @@ class ReadTracer:
             return tracer
 
         return tracer
+
+    def _note_memoized(self, frame: types.FrameType) -> None:
+        """They must not be left holding fakes. One decorator's code runs around many, so each call counts."""
+        for name in frame.f_code.co_freevars:
+            if isinstance(value := frame.f_locals.get(name), functools._lru_cache_wrapper):
+                self.snapshot.add(name, value)
 
     def _on_ambient_call(self, frame: types.FrameType, event: str, arg: Any) -> None:
         if frame.f_code is _READ_VARIABLE:
@@ -191,7 +198,7 @@ class ReadTracer:
         chains = [(frame.f_globals, chain) for chain in line.globals]
         chains += [(sys.modules, chain) for chain in line.imports]
         for first, *rest in line.locals:
-            value = frame.f_locals.get(first) if rest or first in frame.f_code.co_freevars else None
+            value = frame.f_locals.get(first) if rest else None
             if rest and isinstance(value, types.ModuleType):
                 chains.append((sys.modules, (value.__name__, *rest)))
             elif isinstance(value, functools._lru_cache_wrapper):  # it must not be left holding fakes
