@@ -28,12 +28,14 @@ def parse():
     return parser.parse_intermixed_args()
 
 
-def is_wanted(key, rows, options):
+def wanted(keys, rows, options):
     if options.names:
-        return any(fnmatch(key.partition("/")[2], name) for name in options.names)
-    if key not in rows:
-        return True
-    return rows[key].outcome in options.again or ("failing" in options.again and rows[key].outcome != "works")
+        matches = (key for name in options.names for key in keys if fnmatch(key.partition("/")[2], name))
+        return list(dict.fromkeys(matches))
+    again = (
+        {row.outcome for row in rows.values()} - {"works"} if "failing" in options.again else options.again
+    )
+    return [key for key in keys if key not in rows or rows[key].outcome in again]
 
 
 def sweep(options):
@@ -48,16 +50,23 @@ def sweep(options):
     warnings.simplefilter("ignore")
     rows = read_rows(options.rows)
     keys = [key for library in options.library or ["transformers"] for key in keys_of(library)]
-    for row in run([key for key in keys if is_wanted(key, rows, options)], options.seconds):
+    for row in run(wanted(keys, rows, options), options.seconds):
         append_row(options.rows, row)
         print(f"{row.key}: {row.outcome} ({row.seconds} s)", row.detail, *row.gaps, flush=True)
+
+
+def publish(options):
+    from tests.sweep.catalogue import keys_of
+
+    rows = read_rows(options.rows)
+    write_table(options.table, rows.values(), [key for key in keys_of("transformers") if key not in rows])
 
 
 def main():
     options = parse()
     options.rows.parent.mkdir(parents=True, exist_ok=True)
     if options.table:
-        write_table(options.table, read_rows(options.rows).values())
+        publish(options)
     else:
         with tempfile.TemporaryDirectory() as cache:
             os.environ.update(MESHWRIGHT_CACHE=cache, HF_HUB_OFFLINE="1")

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 
 NEW_TOKENS = 3
+MASKED = 1e8
+"""An output of this magnitude stands for a masked score."""
 
 
 class NotBuilt(Exception):
@@ -59,6 +61,8 @@ def randomized(model):
                 each.nan_to_num_(0, 0, 0).masked_fill_(each.abs() > 1e4, 0)  # some are never initialised
                 fan_in = each.numel() // each.shape[0] if each.ndim > 1 else 1
                 scale = fan_in**-0.5 if each.ndim > 3 else min(0.1, 0.5 * fan_in**-0.5)
+                if each.ndim > 3 and each.std() > scale / 2:  # more would make a deep network explode
+                    continue
                 each += scale * torch.randn(each.shape, generator=generator)
         for each in model.modules():
             if isinstance(each, torch.nn.BatchNorm2d) and each.affine:  # some start near zero
@@ -94,7 +98,7 @@ def backward(model, arguments):
     for output in outputs.values():
         if output.requires_grad and output.is_floating_point():
             weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
-            terms.append((torch.where(output.abs() < 1e8, output, 0) * weights).sum())
+            terms.append((torch.where(output.abs() < MASKED, output, 0) * weights).sum())
     if terms:
         sum(terms).backward()
     return {name: each.detach() for name, each in outputs.items()}

@@ -12,14 +12,15 @@ _MEDIA = {
 }
 
 
-def write_table(page, rows):
+def write_table(page, rows, untried):
+    """`untried` has the keys of the architectures that have no row."""
     text = page.read_text(encoding="utf-8").partition(MARK)[0]
     tried = {
         library: sorted((row for row in rows if row.library == library), key=lambda row: row.name)
         for library in LIBRARIES
     }
     tried = {library: own for library, own in tried.items() if own}
-    sections = [_totals(tried), *(_section(library, own) for library, own in tried.items())]
+    sections = [_totals(tried), *(_section(library, own, untried) for library, own in tried.items())]
     page.write_text(text + "\n\n".join([MARK, *sections]) + "\n", encoding="utf-8")
 
 
@@ -47,7 +48,7 @@ def _totals(tried):
     )
 
 
-def _section(library, rows):
+def _section(library, rows, untried):
     built = [row for row in rows if row.outcome != "not built"]
     lines = [[f"`{row.name}`", row.model, _result(row), _share(row), _also(row)] for row in built]
     parts = [
@@ -56,6 +57,8 @@ def _section(library, rows):
     ]
     if others := [f"`{row.name}`" for row in rows if row.outcome == "not built"]:
         parts.append(f"These were not built: {', '.join(others)}.")
+    if names := [f"`{key.partition('/')[2]}`" for key in untried if key.startswith(f"{library}/")]:
+        parts.append(f"These {len(names)} have not been tried: {', '.join(names)}.")
     return "\n\n".join(parts)
 
 

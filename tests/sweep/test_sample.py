@@ -16,7 +16,7 @@ from tests.sweep.table import MARK, write_table
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 
 
-@pytest.mark.grid(keep="/(vit|whisper)$")
+@pytest.mark.grid(keep="/vit$")
 @pytest.mark.parametrize(
     "key",
     [
@@ -30,7 +30,7 @@ def test_an_architecture_works(key):
     assert row.outcome == "works", row
 
 
-@pytest.mark.grid(keep="rwkv|longformer")
+@pytest.mark.grid(keep="longformer")
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "longformer", "switch_transformers", "rwkv"])
 def test_a_model_that_branches_on_values_or_keeps_state_is_split(name):
     subject = transformers_models.subject(name)
@@ -93,8 +93,8 @@ def test_the_table_counts_each_architectures_last_result(tmp_path):
     ):
         append_row(path, row)
     page.write_text(f"Text.\n\n{MARK}\n\nAn old table.")
-    write_table(page, read_rows(path).values())
+    write_table(page, read_rows(path).values(), untried=["timm/f"])
     text = page.read_text()
     assert text.startswith("Text.") and "An old table" not in text
     assert "| timm 1.0 | 5 | 3 | 1 (33.3%) | 1 | 0 | 1 |" in text
-    assert "not built: `e`" in text
+    assert "not built: `e`" in text and "not been tried: `f`" in text

@@ -2,6 +2,8 @@
 
 import timm
 import torch
+from timm.models.metaformer import MetaFormer
+from timm.models.mlp_mixer import MlpMixer
 from timm.models.vgg import VGG
 
 from tests.sweep.subject import checked_subject
@@ -20,14 +22,14 @@ FAMILIES = {
     "efficientnet": ("test_efficientnet", {}),
     "eva": ("eva02_tiny_patch14_224", _VIT | {"img_size": 56}),
     "maxvit": ("maxvit_pico_rw_256", {"img_size": 64, "depths": (1, 1), "embed_dim": (32, 64)}),
-    "mlp_mixer": ("mixer_s16_224", {"img_size": 64, "embed_dim": 64, "num_blocks": 2}),
+    "mlp_mixer": (MlpMixer, {"img_size": 64, "embed_dim": 64, "num_blocks": 2}),
     "mobilenetv3": ("mobilenetv3_small_050", {}),
     "nfnet": ("test_nfnet", {}),
-    "poolformer": ("poolformer_s12", _PYRAMID),
+    "poolformer": (MetaFormer, _PYRAMID),
     "pvt_v2": ("pvt_v2_b0", {"depths": _ONE_EACH, "embed_dims": (16, 32, 40, 64)}),
-    "regnet": ("regnety_002", {"depth": 4}),
+    "regnet": ("regnetx_002", {}),
     "resnet": ("resnet26", {"layers": _ONE_EACH, "channels": (8, 16, 24, 32)}),
-    "resnetv2": ("resnetv2_50x1_bit", {"layers": (1, 1), "channels": (128, 256)}),
+    "resnetv2": ("resnetv2_50d_gn", {"layers": (1, 1), "channels": (128, 256)}),
     "swin": ("swin_tiny_patch4_window7_224", _SWIN),
     "swinv2": ("swinv2_tiny_window8_256", _SWIN),
     "vgg": (VGG, {"cfg": [8, "M", 16, "M", 16, "M"], "mlp_ratio": 1 / 64}),

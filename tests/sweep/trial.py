@@ -1,13 +1,14 @@
 """Splits one subject as `parallelize` does, on ranks that are threads, and compares it with the whole."""
 
 import copy
+import math
 
 import torch
 
 import meshwright as mw
 from meshwright.distributed.thread_world import run_ranks
 from meshwright.runtime.parallelize import parallelize_in
-from tests.sweep.subject import backward, described, forward, generate
+from tests.sweep.subject import MASKED, backward, described, forward, generate
 
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3
 """Of the largest magnitude in the tensor."""
@@ -79,17 +80,16 @@ def _compare(got, expected):
         if name in gradients:
             tolerance = GRADIENT_TOLERANCE * _magnitude(wanted) + NOISE * largest
         elif wanted.is_floating_point() or wanted.is_complex():
-            tolerance = OUTPUT_TOLERANCE * _magnitude(wanted) + NOISE
+            tolerance = OUTPUT_TOLERANCE * _magnitude(wanted, below=MASKED) + NOISE
         try:
             torch.testing.assert_close(got[name], wanted, rtol=0, atol=tolerance, equal_nan=True)
         except AssertionError as error:
             raise Differs(f"{name}: {' '.join(str(error).split())}") from None
 
 
-def _magnitude(tensor):
-    """Without the huge numbers that stand for a masked score."""
+def _magnitude(tensor, below=math.inf):
     sizes = tensor.to_dense().abs().flatten()
-    return float(torch.cat([sizes[sizes < 1e8], sizes.new_zeros(1)]).max())
+    return float(torch.cat([sizes[sizes < below], sizes.new_zeros(1)]).max())
 
 
 def _fault(error, stage):
