@@ -86,7 +86,7 @@ def by_name(llama, out, method, has_lora, strategy):
     torch.testing.assert_close(scripts.whole_weights(saved), got["weights"], rtol=0, atol=0)
 
 
-@pytest.mark.grid(keep="3 shm-(fsdp-full-sft|tensor-lora-dpo)")
+@pytest.mark.grid(keep="3 shm-tensor-lora-dpo")
 @pytest.mark.parametrize("method", ["sft", "dpo"])
 @pytest.mark.parametrize("has_lora", ["full", "lora"])
 @STRATEGIES
@@ -141,7 +141,7 @@ def given_as(llama, out, method, form, has_lora):
     assert getattr(trainer, "ref_model", None) is None or held_share(trainer.ref_model) < 0.75
 
 
-@pytest.mark.grid(keep="split-full-dpo")
+@pytest.mark.grid(keep="split-full-sft")
 @pytest.mark.parametrize("method", ["sft", "dpo"])
 @pytest.mark.parametrize("has_lora", ["full", "lora"])
 @pytest.mark.parametrize("form", ["plain", "split"])

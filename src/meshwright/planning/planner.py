@@ -109,7 +109,7 @@ class Planner:
         """The plan for another kind of call, to the model or a part, with the weights where they are."""
 
         def followed() -> PlacedGraph:
-            graph = self._capture(call, searched, part)
+            graph = self._capture(call, self._setting(call, searched, part), self.reads[part])
             costs = self.costs(graph).on(searched.on(self.mesh))
             sources = given_layouts(graph, call.layouts, costs)
             sources |= {v.name: searched.sources.get(v.name, replicated(costs.mesh)) for v in graph.weights}
@@ -153,14 +153,14 @@ class Planner:
         given |= {value.name: replicated(costs.mesh) for value in graph.unused_parameters}
         return with_kept_weights(search(graph, given, costs, options))
 
-    def _capture(self, call: Arguments, searched: PlacedGraph | None, part: str = "") -> Graph:
-        return capture(self.module, call, self._setting(call, searched, part), self.reads[part])
+    def _capture(self, call: Arguments, setting: Setting, reads: Reads) -> Graph:
+        return capture(self.module, call, setting, reads)
 
     def _capture_or_sketch(self, call: Arguments, progress: Progress, part: str = "") -> Graph:
         setting, reads = self._setting(call, None, part), Reads() if part else self.reads[""]
         try:
             with progress.stage("Capturing the model"):
-                return capture(self.module, call, setting, reads)
+                return self._capture(call, setting, reads)
         except ModelFailure:
             raise
         except CaptureError as error:
