@@ -23,6 +23,8 @@ class Row:
     """Of the weights, on the fuller of two ranks."""
     pieces: str = ""
     """Why it runs in pieces, if it does."""
+    in_float64: bool = False
+    """Rounding alone changes the unsplit model's results in float32."""
     seconds: float = 0
     versions: dict[str, str] = field(default_factory=dict)
 

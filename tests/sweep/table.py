@@ -78,7 +78,7 @@ def _share(row):
 def _also(row):
     names = " ".join(row.inputs)
     media = [kind for kind, words in _MEDIA.items() if any(word in names for word in words)]
-    return ", ".join([*media, *["`generate`"] * row.generates])
+    return ", ".join([*media, *["`generate`"] * row.generates, *["float64"] * row.in_float64])
 
 
 def _table(titles, lines):

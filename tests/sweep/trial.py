@@ -4,16 +4,20 @@ import copy
 import math
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import meshwright as mw
 from meshwright.distributed.thread_world import run_ranks
 from meshwright.runtime.parallelize import parallelize_in
-from tests.sweep.subject import MASKED, backward, described, forward, generate
+from tests.sweep.subject import MASKED, Subject, backward, described, forward, generate
 
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3
 """Of the largest magnitude in the tensor."""
 NOISE = 1e-6
 """Also allowed: this much for an output, and this share of the model's largest gradient for a gradient."""
+FLOAT64_STRICTNESS = 1e4
+"""Every tolerance is so many times smaller for a model that has to be compared in float64."""
+_NUDGES = 6
 
 OPTIONS = {"strategy": "tensor", "train": True}
 """One split serves all checks: its calls under `no_grad` get programs for inference."""
@@ -25,6 +29,37 @@ class Differs(Exception):
 
 def trial(subject, ranks=(2, 3)):
     """The fields of the subject's row. A fault ends the trial."""
+    row = _trial(subject, ranks, strictness=1)
+    if row["verdict"] == "wrong" and _rounding_alone_differs(subject):
+        wide = tree_map_only(torch.Tensor, _widened, (subject.example, subject.second, subject.prompt))
+        model = copy.deepcopy(subject.model).double()
+        row = _trial(Subject(model, *wide, subject.gaps), ranks, FLOAT64_STRICTNESS) | {"in_float64": True}
+    return row
+
+
+def _widened(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def _rounding_alone_differs(subject):
+    """Whether the unsplit model fails against itself when its weights change in their last digit.
+
+    One input of a ReLU that lies at zero is enough for that.
+    """
+    results = []
+    for seed in range(_NUDGES + 1):
+        model, generator = copy.deepcopy(subject.model), torch.Generator().manual_seed(seed)
+        for each in model.parameters() if seed else ():
+            each.data.mul_(1 + 1e-7 * torch.randn(each.shape, generator=generator))
+        results.append(backward(model, subject.second) | _gradients(model))
+        try:
+            _compare(results[-1], results[0], strictness=1)
+        except Differs:
+            return True
+    return False
+
+
+def _trial(subject, ranks, strictness):
     checks = {"gradients": lambda model: backward(model, subject.second) | _gradients(model)}
     if subject.prompt:
         checks["generate"] = lambda model: generate(model, subject.prompt)
@@ -42,7 +77,7 @@ def trial(subject, ranks=(2, 3)):
         for name, check in checks.items():
             if name != "inference" or world.size == 2:
                 stages.append(name)
-                _compare(check(split), expected[name])
+                _compare(check(split), expected[name], strictness)
         if world.size == 2:
             row["share"] = max(row.get("share", 0), round(share, 3))
             row["pieces"] = _why_in_pieces(split)
@@ -70,7 +105,7 @@ def _elements(tensors):
     return sum(each.numel() for each in tensors)
 
 
-def _compare(got, expected):
+def _compare(got, expected, strictness):
     gradients = {name for name in got | expected if name.startswith("gradient of ")}
     if unmatched := got.keys() ^ expected.keys():
         raise Differs(f"only one model has {min(unmatched)}, and {len(unmatched) - 1} more")
@@ -82,7 +117,7 @@ def _compare(got, expected):
         elif wanted.is_floating_point() or wanted.is_complex():
             tolerance = OUTPUT_TOLERANCE * _magnitude(wanted, below=MASKED) + NOISE
         try:
-            torch.testing.assert_close(got[name], wanted, rtol=0, atol=tolerance, equal_nan=True)
+            torch.testing.assert_close(got[name], wanted, rtol=0, atol=tolerance / strictness, equal_nan=True)
         except AssertionError as error:
             raise Differs(f"{name}: {' '.join(str(error).split())}") from None
 
