@@ -6,6 +6,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import meshwright as mw
@@ -77,6 +78,16 @@ def test_a_model_that_peft_has_wrapped_is_merged(tmp_path, changes):
         close(model.merge_and_unload()(IDS).logits, expected)
 
     run_ranks(2, work)
+
+
+def test_only_rank_zero_writes_a_state_dict_that_is_given(tmp_path):
+    expected = base(tmp_path).state_dict()
+
+    def work(model):
+        model.save_pretrained(tmp_path / "saved", state_dict=mw.full_state_dict(model, rank=0))
+        return load_file(tmp_path / "saved" / "model.safetensors")
+
+    close(on_ranks(2, tmp_path / "base", work), [dict(expected)] * 2)
 
 
 @pytest.mark.exhaustive

@@ -42,10 +42,11 @@ class SplitPeftModel:
     ) -> None:
         """Every rank calls this. Rank 0 gathers the adapter, and writes it."""
         write, base = super().save_pretrained, self.get_base_model()  # type: ignore[misc]
-        if gives_shards() or options.get("state_dict") is not None:  # the caller has gathered the weights
-            write(save_directory, *args, **options)
-            return
         world = engine_of(base).world if isinstance(base, SplitModule) else current_job()
+        if gives_shards() or options.get("state_dict") is not None:
+            if world.rank == 0:  # the caller has gathered the weights
+                write(save_directory, *args, **options)
+            return
         with world.lock:
             world.require_all_ranks("save_pretrained", timeout)
             options["state_dict"] = whole_state_to_save(world, self)

@@ -31,6 +31,8 @@ class SplitModule(torch.nn.Module):
     """Mixed into the model's own class, so that its attributes, methods and parameter names stay."""
 
     _meshwright_dispatcher: Dispatcher
+    _meshwright_gathers_state = False
+    """Whether `state_dict` gives whole weights, as it does for trainers."""
 
     # The first things that trainers and wrappers ask of a model, before they would average its shards.
     hf_device_map = RefusedToWrappers()

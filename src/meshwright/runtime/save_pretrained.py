@@ -32,8 +32,9 @@ class SavesPretrained(SplitModule):
     ) -> None:
         """Every rank calls this. Rank 0 gathers the weights in its host's memory, and writes them."""
         write = super().save_pretrained  # type: ignore[misc]
-        if gives_shards() or options.get("state_dict") is not None:  # the caller has gathered the weights
-            write(save_directory, *args, **options)
+        if gives_shards() or (self._meshwright_gathers_state and options.get("state_dict") is not None):
+            if engine_of(self).world.rank == 0:  # the caller has gathered the weights
+                write(save_directory, *args, **options)
             return
         _export_whole(
             engine_of(self), self, save_directory, timeout, lambda folder: write(folder, *args, **options)

@@ -28,6 +28,8 @@ BY_RANK = "meshwright_by_rank"
 class _WholeStateDict(SplitModule):
     """`state_dict` gathers the weights, so every rank must call it. `load_state_dict` takes whole ones."""
 
+    _meshwright_gathers_state = True
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         if gives_shards():
             return super().state_dict(*args, **kwargs)
