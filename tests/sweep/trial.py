@@ -17,7 +17,7 @@ NOISE = 1e-6
 """Also allowed: this much for an output, and this share of the model's largest gradient for a gradient."""
 FLOAT64_STRICTNESS = 1e4
 """Every tolerance is so many times smaller for a model that has to be compared in float64."""
-_NUDGES = 6
+_NUDGES = 24
 
 OPTIONS = {"strategy": "tensor", "train": True}
 """One split serves all checks: its calls under `no_grad` get programs for inference."""
@@ -44,7 +44,7 @@ def _widened(tensor):
 def _rounding_alone_differs(subject):
     """Whether the unsplit model fails against itself when its weights change in their last digit.
 
-    One input of a ReLU that lies at zero is enough for that.
+    One input of a ReLU that lies at zero, or one near tie in a max pool, is enough for that.
     """
     results = []
     for seed in range(_NUDGES + 1):
