@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 from collections.abc import Callable
@@ -14,12 +13,12 @@ from meshwright.distributed.init import current_job
 from meshwright.distributed.world import WAIT_SECONDS, World
 from meshwright.hf.adapter import Adapter
 from meshwright.runtime.module import SplitModule, engine_of, gives_shards, giving_shards, mix_in
+from meshwright.runtime.parameter_count import ParameterCount
 from meshwright.runtime.save_pretrained import SavesPretrained
 from meshwright.runtime.whole_edits import split_alike
 from meshwright.training.whole_state import whole_weights
 from meshwright.weights.export import write_folder
 from meshwright.weights.names import named_weights
-from meshwright.weights.shard import shard_in
 
 
 def is_peft_model(model: object) -> bool:
@@ -30,7 +29,6 @@ class SplitPeftModel:
     """Mixed into a `PeftModel` around a model that is split, or is about to be."""
 
     get_base_model: Callable[[], Any]
-    parameters: Callable[[], Any]
     active_adapters: list[str]
 
     def save_pretrained(
@@ -59,12 +57,9 @@ class SplitPeftModel:
         super().add_adapter(adapter_name, *args, **kwargs)  # type: ignore[misc]
         split_alike(base, {name: name.replace(new, old) for name in named_weights(base) if new in name})
 
-    def get_nb_trainable_parameters(self) -> tuple[int, int]:
-        sizes = [
-            (math.prod(shard.shape if (shard := shard_in(each)) else each.shape), each.requires_grad)
-            for each in self.parameters()
-        ]
-        return sum(size for size, learns in sizes if learns), sum(size for size, _ in sizes)
+    def get_nb_trainable_parameters(self: Any) -> tuple[int, int]:
+        count = ParameterCount(self)
+        return count(only_trainable=True), count()
 
 
 def whole_state_to_save(world: World, model: Any) -> dict[str, Any]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 
 from meshwright import torch_compat
@@ -28,16 +26,14 @@ def full_state_dict(
         if holds_shards(model):
             engine.world.require_all_ranks("meshwright.full_state_dict", timeout)
             engine.follow_changes()
-        return gathered(model, rank, lambda name: True)
+        return _gathered(model, rank)
 
 
-def gathered(
-    model: torch.nn.Module, rank: int | None, is_wanted: Callable[[str], bool]
-) -> dict[str, torch.Tensor]:
+def _gathered(model: torch.nn.Module, rank: int | None) -> dict[str, torch.Tensor]:
     keeps = rank is None or rank == engine_of(model).world.rank
     wholes: dict[int, torch.Tensor] = {}
     with giving_shards():
-        shards = {name: each for name, each in model.state_dict(keep_vars=True).items() if is_wanted(name)}
+        shards = model.state_dict(keep_vars=True)
     for shard in shards.values():
         if id(shard) not in wholes:
             wholes[id(shard)] = on_host(shard, keeps) if isinstance(shard, torch.Tensor) else shard
