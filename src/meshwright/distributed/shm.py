@@ -17,6 +17,7 @@ from typing import IO
 
 import psutil
 
+from meshwright.distributed.contention import Contention
 from meshwright.errors import DeviceError, RankError
 from meshwright.support.units import format_bytes
 
@@ -25,6 +26,7 @@ SLOT_BYTES = 1 << 20
 _LINE_BYTES = 128
 """Each semaphore and each header has a cache line to itself."""
 _CHECK_SECONDS = 0.2
+_SPINS_IN_A_CROWD = 100
 
 
 class Peer(ctypes.Structure):
@@ -83,7 +85,7 @@ class Segment:
         size = len(ranks)
         with open(path, "r+b") as file:
             self.memory = mmap.mmap(file.fileno(), segment_bytes(size))
-        self._index, self._size, self._spins = index, size, range(spins)
+        self._index, self._size, self._most_spins = index, size, spins
         self.while_waiting: Callable[[], object] | None = None
         self._words = memoryview(self.memory).cast("q")
         base = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
@@ -102,6 +104,7 @@ class Segment:
         self._outgoing = [semaphore(peer, index) for peer in peers]
         self._incoming = [(semaphore(index, peer), peer) for peer in peers]
         self._processes = {peer: (ranks[peer], psutil.Process(pids[peer])) for peer in peers}
+        self._contention = list(map(Contention, pids))
         self._headers = [
             [(size * size + turn * size + each) * _LINE_BYTES // 8 for each in range(size)] for turn in (0, 1)
         ]
@@ -134,7 +137,7 @@ class Segment:
         """Ends a barrier in which this rank has `heard` from that many peers."""
         headers, words, try_wait = self._headers[self.mailbox.turn], self._words, self._try_wait
         for semaphore, peer in self._incoming[heard:]:
-            for _ in self._spins:
+            for _ in range(self.mailbox.spins):
                 if not try_wait(semaphore):
                     break
             else:
@@ -148,6 +151,9 @@ class Segment:
 
     def _sleep(self, semaphore: ctypes.c_void_p, peer: int) -> None:
         rank, process = self._processes[peer]
+        # Spinning would keep the peer, or the work that holds it up, from this core.
+        is_crowded = self._contention[self._index].is_high() | self._contention[peer].is_high()
+        self.mailbox.spins = min(self._most_spins, _SPINS_IN_A_CROWD) if is_crowded else self._most_spins
         is_gone = False
         while True:
             seconds, fraction = divmod(time.time() + _CHECK_SECONDS, 1)
