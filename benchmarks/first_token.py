@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 
-MODEL, PROMPT, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?", 5
+MODEL, PROMPT, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?", 9
 PLAIN = """
 import sys
 from transformers import AutoModelForCausalLM, AutoTokenizer

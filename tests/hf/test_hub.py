@@ -9,6 +9,7 @@ from huggingface_hub import constants
 
 import meshwright as mw
 from meshwright.hf.repository import Repository
+from meshwright.hf.snapshots import sparing_the_hub
 from tests.hf.tiny import save_tiny
 
 COMMIT = "0" * 40
@@ -19,6 +20,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, path = self.server, self.path.partition("?")[0]
+        server.asked.append(path)
         file = server.folder / path.rpartition("/")[2]
         if server.failing and server.failing in path:
             return self.answer(*server.fault) if server.fault else None
@@ -32,7 +34,11 @@ class Hub(BaseHTTPRequestHandler):
 
     def answer(self, status, code="", body=b""):
         self.send_response(status)
-        headers = {"X-Error-Code": code, "X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        headers = {
+            "X-Error-Code": code,
+            "X-Repo-Commit": self.server.commit,
+            "ETag": hashlib.sha1(body).hexdigest(),
+        }
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
@@ -46,6 +52,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.failing, server.fault = tmp_path / "model", None, None
+        server.asked, server.commit = [], COMMIT
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -96,3 +103,20 @@ def test_a_model_in_the_cache_needs_no_hub(hub, shard_size):
     assert repository(hub).tensors().keys() == model.state_dict().keys()
     assert repository(hub).config().model_type == "llama"
     assert repository(hub).generation_config().bos_token_id == 1
+
+
+def test_a_later_run_asks_the_hub_one_question_unless_something_has_changed(hub):
+    save_tiny(hub.folder, "llama", num_hidden_layers=1)
+
+    def run(use="text"):
+        hub.asked.clear()
+        with sparing_the_hub(repository(hub), use) as found:
+            assert found.tensors(found.config())
+            return found.generation_config().pad_token_id, len(hub.asked) == 1
+
+    assert [run(), run(), run("images"), run()] == [(0, False), (0, True), (0, False), (0, True)]
+    repository(hub).optional_file("generation_config.json").unlink()
+    assert [run(), run()] == [(0, False), (0, True)]
+    (hub.folder / "generation_config.json").write_text('{"pad_token_id": 7}')
+    hub.commit = "1" * 40
+    assert [run(), run()] == [(7, False), (7, True)]

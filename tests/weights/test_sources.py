@@ -1,4 +1,6 @@
 import random
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from meshwright import MeshwrightError
+from meshwright.weights.mapping import mapping_files
 from meshwright.weights.safetensors_file import read_header
 from meshwright.weights.sources import select
 
@@ -53,3 +56,26 @@ def test_a_file_cut_at_any_point_is_refused_by_name(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(MeshwrightError, match=f"{path} is truncated or damaged"):
             read_header(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux's files are mapped")
+def test_whole_rows_stay_in_their_file_only_where_that_is_asked_for(tmp_path):
+    tensor, path = torch.randn(300, 501), tmp_path / "weights"
+    save_file({"a": torch.ones(3), "b": tensor}, path)
+    stored, before = read_header(path)["b"], path.read_bytes()
+
+    def is_mapped(selection, dtype=torch.float32):
+        shard = stored.load(selection, torch.device("cpu"), dtype)
+        assert_close(shard, select(tensor, selection).to(dtype), atol=0, rtol=0)
+        shard.zero_()
+        return str(path) in Path("/proc/self/maps").read_text()
+
+    assert not is_mapped({})
+    with mapping_files():
+        assert is_mapped({}) and is_mapped({0: [(7, 200)]})
+        assert not any(map(is_mapped, [{1: [(0, 250)]}, {0: [(0, 99), (150, 99)]}, {0: [(5, 0)]}]))
+        assert not is_mapped({}, torch.bfloat16)
+        assert path.read_bytes() == before
+        path.write_bytes(before[:-5000])
+        with pytest.raises(MeshwrightError, match="cut short"):
+            is_mapped({})

@@ -218,16 +218,20 @@ def _label(kind: type) -> str:
     return label
 
 
+def _module_of(kind: type) -> str:
+    return str(vars(kind).get("__module__", kind.__module__))
+
+
 def _class_named(label: str) -> type:
     """Looks among the classes that are already defined. Nothing is imported."""
     if label not in _classes:
-        pending, visited = [object], set()
+        pending, visited, (module, _, name) = [object], set(), label.partition(":")
         while pending:
             for kind in type.__subclasses__(pending.pop()):
                 if id(kind) not in visited:
                     visited.add(id(kind))
                     pending.append(kind)
-                    if f"{vars(kind).get('__module__', kind.__module__)}:{kind.__qualname__}" == label:
+                    if kind.__qualname__ == name and _module_of(kind) == module:
                         _classes[label] = kind
     if label not in _classes:
         raise CaptureError(f"The model returns a {label}, which this rank has not imported. Import it first.")

@@ -5,8 +5,12 @@ import os
 import sys
 
 from meshwright.errors import MeshwrightError, RankError
+from meshwright.hf.import_structure import import_transformers
 from meshwright.hf.request import Request
 from meshwright.support.progress import Progress
+
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
+"""A tokenizer and a plan are mostly objects that stay too."""
 
 
 def main() -> None:
@@ -16,8 +20,10 @@ def main() -> None:
     with Progress(os.environ.get("RANK") == "0" and not request.quiet).stage(
         "Importing torch and transformers"
     ):
+        import_transformers()
         from meshwright.hf.worker import generate
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     gc.enable()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:

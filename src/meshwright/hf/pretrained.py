@@ -117,7 +117,8 @@ def load(
         example=example,
         progress=progress,
     )
-    type(model)._meshwright_adapter = lora
+    if lora:  # a new attribute makes the next call look the whole model over again
+        type(model)._meshwright_adapter = lora
     return model
 
 

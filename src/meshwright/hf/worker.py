@@ -18,8 +18,10 @@ from meshwright.hf.pretrained import load
 from meshwright.hf.prompts import Prompt, prompt_for, require_generating
 from meshwright.hf.repository import Repository
 from meshwright.hf.request import Request
+from meshwright.hf.snapshots import sparing_the_hub
 from meshwright.hf.streaming import streamer_for
 from meshwright.sharding.mesh import Mesh
+from meshwright.weights.mapping import mapping_files
 
 
 def generate(request: Request) -> None:
@@ -27,7 +29,6 @@ def generate(request: Request) -> None:
     if world.rank != 0:
         transformers.logging.disable_progress_bar()
     repository = Repository(request.model, request.hub_options(), request.trust_remote_code)
-    kind, tokenizer, prompt = world.run_on_all(lambda: _prepare(request, repository))
     options: dict[str, Any] = {
         "strategy": request.strategy,
         "memory": request.memory,
@@ -36,8 +37,11 @@ def generate(request: Request) -> None:
         "shown": not request.quiet,
     }
     mesh = Mesh(**request.mesh) if request.mesh else None
-    seq = len(prompt.ids) + prompt.new_tokens if prompt.ids else None
-    model = load(world, repository, mesh, request.dtype, seq=seq, model_class=kind, **options)
+    use = bool(request.images), bool(request.audio), request.trust_remote_code, request.adapter
+    with sparing_the_hub(repository, use) as repository, mapping_files():
+        kind, tokenizer, prompt = world.run_on_all(lambda: _prepare(request, repository))
+        seq = len(prompt.ids) + prompt.new_tokens if prompt.ids else None
+        model = load(world, repository, mesh, request.dtype, seq=seq, model_class=kind, **options)
     require_generating(request, type(model))
 
     torch.manual_seed(torch.seed() if request.seed is None else request.seed)

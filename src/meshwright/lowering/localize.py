@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -108,6 +109,7 @@ class _Lowering:
         self.learning = set(placed.graph.needs_gradient)
         self._mesh, self._at, self._graph, self._seeded = mesh, mesh.coordinates(rank), placed.graph, seeded
         self._layouts = dict(placed.layouts)
+        self._local_shape = functools.cache(functools.partial(local_shape, mesh=mesh, at=self._at))
         self._reshards = ReshardCache(placed.graph.written)
         self._copies: dict[tuple[str, Layout], Value] = {}
         self._entered: dict[tuple[Value, tuple[int, ...]], Value] = {}
@@ -121,7 +123,7 @@ class _Lowering:
         return self.segments[-1].ops
 
     def local(self, value: Value, layout: Layout) -> Value:
-        return Value(value.name, local_shape(value.shape, layout, self._mesh, self._at), value.dtype)
+        return Value(value.name, self._local_shape(value.shape, layout), value.dtype)
 
     def hold_whole(self, value: Value) -> None:
         whole = replicated(self._mesh)

@@ -56,9 +56,7 @@ class Entry:
         try:
             write_atomically(self.path, self._checksum(data) + data)
         except OSError as error:
-            message = (
-                f"Cannot write to the cache in {self.path.parent} ({error.strerror}). Set MESHWRIGHT_CACHE."
-            )
+            message = f"Cannot write to the cache in {folder()} ({error.strerror}). Set MESHWRIGHT_CACHE."
             warnings.warn(message, stacklevel=1)
 
     def _checksum(self, data: bytes) -> bytes:

@@ -21,6 +21,7 @@ import torch
 from meshwright.backends.streams import mapped_bytes
 from meshwright.capture.graph import bytes_of
 from meshwright.errors import LoadError
+from meshwright.weights.mapping import mapped
 from meshwright.weights.sources import Selection, Source
 from meshwright.weights.staging import staging
 
@@ -62,7 +63,13 @@ class Stored(Source):
     def load(self, selection: Selection, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         """Converts or moves a block at a time, so that no second copy of the shard is ever held."""
         shape = self.shape_of(selection)
-        if (device.type, dtype) == ("cpu", self.dtype) or not shape or 0 in shape:
+        is_as_stored = (device.type, dtype) == ("cpu", self.dtype)
+        is_one_piece = set(selection) <= {0} and len(selection.get(0, [0])) == 1
+        if is_as_stored and is_one_piece and self.offset % dtype.itemsize == 0:
+            memory = mapped(self.path, *self._byte_ranges(selection)[0])
+            if memory is not None:
+                return memory.view(dtype).view(shape).detach()
+        if is_as_stored or not shape or 0 in shape:
             return super().load(selection, device, dtype)
         result = torch.empty(shape, dtype=dtype, device=device)
         block_bytes = _BLOCK_BYTES if device.type == "cpu" else _DEVICE_BLOCK_BYTES
