@@ -25,6 +25,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from meshwright import torch_compat
 from meshwright.capture.fingerprint import is_installed
 from meshwright.errors import RankError, ShardingError
+from meshwright.runtime.guards.fused_adam import fused, groups_to_fuse
 from meshwright.runtime.guards.weight_sync import note_step
 from meshwright.runtime.shard_tensor import ShardTensor, local, unmarked
 from meshwright.weights.shard import Shard, shard_in, stepped_optimizers
@@ -72,6 +73,7 @@ def _install() -> None:
 
     @functools.wraps(save)
     def state_dict(optimizer: Optimizer) -> Any:
+        _mark_again(optimizer)  # if its last step has failed
         _unmark_state(optimizer)
         state = save(optimizer)
         for saved, group in zip(state.get("param_groups", ()), optimizer.param_groups, strict=False):
@@ -188,12 +190,21 @@ def _agreeing_on_overflow(unscale: Callable[..., Any]) -> Callable[..., Any]:
     return agreeing
 
 
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for group in optimizer.param_groups:
         _require_own_shards(group, group["params"])  # it was loaded by a class that does so itself
         group.pop(SHARDS, None)
-    if not (shards := [each for each, _ in _shards_in(optimizer)]):
-        return None
+    if shards := [each for each, _ in _shards_in(optimizer)]:
+        _prepare_for_shards(optimizer, shards)
+    # The user's own optimizer gets the warnings, as the user's hooks do.
+    if (shards or groups_to_fuse(optimizer)) and is_installed(type(optimizer).__module__):
+        before, after = torch_compat.step_hooks(optimizer)
+        before[_HOOK], after[_HOOK] = _unmark, _mark_again
+        before.move_to_end(_HOOK)
+        after.move_to_end(_HOOK, last=False)
+
+
+def _prepare_for_shards(optimizer: Optimizer, shards: list[Tensor]) -> None:
     groups = [group for group in optimizer.param_groups if any(map(shard_in, group["params"]))]
     if _elementwise.get(optimizer) != len(groups):
         if not all(_is_elementwise(optimizer, group) for group in groups):
@@ -210,12 +221,6 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
             each.grad = local(each.grad).to_sparse()
 
     stepped_optimizers.add(optimizer)
-    if is_installed(type(optimizer).__module__):  # the user's own gets the warnings, as the user's hooks do
-        before, after = torch_compat.step_hooks(optimizer)
-        before[_HOOK], after[_HOOK] = _unmark, _mark_again
-        before.move_to_end(_HOOK)
-        after.move_to_end(_HOOK, last=False)
-    return None
 
 
 def _mark_again(optimizer: Optimizer, *_: Any) -> None:
@@ -225,8 +230,10 @@ def _mark_again(optimizer: Optimizer, *_: Any) -> None:
 
 def _unmark(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     def begin() -> None:
-        shards = (each for each, _ in _shards_in(optimizer))
-        _stepping.setdefault(optimizer, contextlib.ExitStack()).enter_context(unmarked(shards))
+        _mark_again(optimizer)
+        groups, stack = groups_to_fuse(optimizer), _stepping.setdefault(optimizer, contextlib.ExitStack())
+        stack.enter_context(unmarked(each for each, _ in _shards_in(optimizer)))
+        stack.enter_context(fused(optimizer, groups))
 
     def marking(closure: Callable[[], Any]) -> Any:
         end_failed_steps()

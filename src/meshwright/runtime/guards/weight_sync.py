@@ -111,6 +111,11 @@ class WeightSync:
         return list(map(torch_compat.version_of, self._whole))
 
 
+def is_kept_in_sync(tensor: torch.Tensor) -> bool:
+    """Whether it is a weight of a split model that every rank holds whole."""
+    return any(id(tensor) in each._seen for each in _all)
+
+
 def note_step() -> None:
     """An optimizer changes all copies alike."""
     for each in list(_all):

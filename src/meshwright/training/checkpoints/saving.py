@@ -18,6 +18,7 @@ import torch
 from meshwright.distributed.world import WAIT_SECONDS
 from meshwright.errors import LoadError
 from meshwright.runtime.engine import Engine
+from meshwright.runtime.guards.optimizers import end_failed_steps
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.state_dict import is_first_holder
 from meshwright.sharding.op import name_of
@@ -46,6 +47,7 @@ def save(
     engine, root = engine_of(model), Path(folder).expanduser()
     world = engine.world
     world.require_all_ranks("meshwright.save", timeout)
+    end_failed_steps()
     engine.follow_changes()
     names = world.run_on_all(lambda: optimizer_state.names_in(optimizer, model) if optimizer else None)
     world.require_same("optimizer", (type(optimizer).__name__, names))
