@@ -12,8 +12,8 @@ import pytest
 from tests.shared_job import SharedJob
 
 STARTUP = Path(__file__).with_name("startup")
-OF_THIS_MACHINE = ("hardware", "native")
-"""The sections of the cache that no test's patches can change: measured rates, and the C kernels."""
+OF_THIS_MACHINE = ("hardware", "native", "imports")
+"""The sections of the cache that no test's patches can change: rates, C kernels, and transformers' names."""
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

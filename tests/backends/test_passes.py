@@ -93,4 +93,4 @@ def test_the_norm_of_one_row(scale):
     x = torch.arange(7.0).view(1, 1, 7) * scale
     ((actual, source),) = on_ranks(1, norm, (x,), lambda model: (model(x), mw.program_of(model)))
     assert_close(actual, norm(x), equal_nan=True)
-    assert "row_norm(" in source
+    assert "rms_norm(" in source

@@ -69,13 +69,14 @@ def test_new_lengths_need_no_capture_and_new_kinds_of_call_no_search(llama, monk
     counted(solver, "_optimize")
 
     def work(model):
-        for length in (3, 9, 40):
+        for length in (3, 9, 40, 70):
             model.generate(torch.ones(1, length, dtype=torch.long), max_new_tokens=length)
         so_far = list(calls)
         model.generate(**prompts()[1], max_new_tokens=4)
         return so_far
 
-    assert on_ranks(2, llama[0], work)[0] == ["capture", "_optimize", "capture"]
+    # A prompt, a step, and a step over pages.
+    assert on_ranks(2, llama[0], work)[0] == ["capture", "_optimize", "capture", "capture"]
     assert calls.count("_optimize") == 1
 
 

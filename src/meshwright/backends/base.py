@@ -56,6 +56,10 @@ class Backend:
     transfers: Transfers = BLOCKING
     graph_class: str | None = None
     """The class in the device's torch module that captures launches, to replay them as one."""
+    decodes_on_pages: Callable[[], bool] | None = None
+    """For a device without such graphs: whether this rank has the kernels that make a paged cache pay."""
+    before_training: Callable[[], None] = lambda: None
+    """Called once a model that is to be trained has its weights."""
 
     def suited_to(self, graph: Graph, world: World) -> Backend:
         """With the passes that suit `graph` on every rank. Every rank must call this."""

@@ -22,6 +22,8 @@ from meshwright.lowering.group import Group, Partition
 Work: TypeAlias = Callable[[], object]
 _Collective: TypeAlias = Callable[[], Tensor]
 _on_host: ContextVar[Callable[[_Collective], Tensor]] = ContextVar("on_host", default=lambda run: run())
+replaying: ContextVar[object] = ContextVar("replaying", default=None)
+"""On the host: one object for all runs of a captured step. In them, a tensor that stays keeps its shape."""
 
 
 class Replay:
@@ -146,6 +148,25 @@ class DeviceGraphs:
             yield
         finally:
             self._module.set_sync_debug_mode(before)
+
+
+class HostGraphs:
+    """For a device whose launches cost nothing. A replay runs the step again."""
+
+    def warm_up(self, work: Work) -> None:
+        work()
+
+    def capture(self, work: Work) -> Replay:
+        def step() -> None:
+            token = replaying.set(identity)
+            try:
+                work()
+            finally:
+                replaying.reset(token)
+
+        replay, identity = Replay(), object()
+        replay.steps.append(step)
+        return replay
 
 
 @contextlib.contextmanager

@@ -42,7 +42,7 @@ class Mailbox(ctypes.Structure):
     """Shared with the C code in backends/cpu/c/all_reduce.c, as `Peer` is."""
 
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("turn", "heard", "size", "index", "spins")),
+        *((name, ctypes.c_int64) for name in ("turn", "heard", "size", "index", "spins", "slot_bytes")),
         ("peers", ctypes.POINTER(Peer)),
     )
 
@@ -117,7 +117,9 @@ class Segment:
             )
             for each in range(size)
         ]
-        self.mailbox = Mailbox(size=size, index=index, spins=spins, peers=(Peer * size)(*everyone))
+        self.mailbox = Mailbox(
+            size=size, index=index, spins=spins, slot_bytes=SLOT_BYTES, peers=(Peer * size)(*everyone)
+        )
         """Says which slot is in use, and lets the C interpreter take part in barriers."""
         for own, _ in self._incoming:
             if quick.sem_init(own, 1, 0):

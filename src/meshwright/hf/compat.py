@@ -101,3 +101,7 @@ def undoing_longrope_assignments(model: torch.nn.Module) -> Iterator[None]:
             for attributes, before in rotaries:
                 for name in [name for name in attributes.keys() - before if name.endswith("long_inv_freq")]:
                     del attributes[name]
+
+
+def cache_in(kwargs: dict[str, Any]) -> Any:
+    return next((kwargs[name] for name in CACHE_ARGUMENTS if kwargs.get(name) is not None), None)

@@ -1,4 +1,4 @@
-"""The forward passes of one `generate` on an accelerator: replayed where the model allows, else eager."""
+"""The forward passes of one `generate`: replayed where the model allows, else eager."""
 
 from __future__ import annotations
 
@@ -11,14 +11,12 @@ from torch import Tensor
 from transformers import Cache, GenerationMixin
 from transformers.utils.generic import ModelOutput
 
-from meshwright.hf import paging
+from meshwright.hf import logit_pruning, paging
+from meshwright.hf.compat import cache_in
 from meshwright.hf.context_length import context_length
 from meshwright.hf.graph_steps import STEP_TENSORS, GraphSteps
 from meshwright.runtime.graph_replay import GraphReplays, NotReplayable
 from meshwright.runtime.module import engine_of
-
-_FEWEST_STEPS = 3
-"""Capturing a graph takes about as long as two steps."""
 
 
 class Steps:
@@ -57,6 +55,8 @@ class Steps:
         The first is not, since preparing it would hold up the first token.
         """
         latest = self._engine.latest
+        if self._replays.is_on_host:
+            return False
         if not 0 < self._taken < self._most_steps or (self._context and length > self._context):
             return False
         if self._replayed:
@@ -69,10 +69,12 @@ class Steps:
         """The step for `tokens`. `sequences` gives the whole rows that end with them."""
         eager_step = functools.cache(lambda: self._eager_step(sequences()))
         try:
-            if not self._taken and self._most_steps >= _FEWEST_STEPS:
-                self._start_replaying(sequences(), eager_step)
+            if not self._taken and self._most_steps >= self._replays.fewest_steps:
+                with logit_pruning.paused(cache_in(self.kwargs)):  # two ways are compared
+                    self._start_replaying(sequences(), eager_step)
             elif self._replayed:
-                self._replay(self._replayed, tokens, sequences)
+                with logit_pruning.step(cache_in(self.kwargs)):
+                    self._replay(self._replayed, tokens, sequences)
         except NotReplayable as obstacle:
             self._replays.say_once(str(obstacle))
             self._stop_replaying(self._taken)

@@ -21,8 +21,6 @@ from meshwright.runtime.graph_replay import GraphReplays, NotReplayable, obstacl
 from meshwright.runtime.module import engine_of
 
 STEP_TENSORS = ("input_ids", "position_ids")
-_LEAST_ROOM = 1024
-"""Tokens that the pages have room for, unless generation must end sooner. They double when they are full."""
 
 
 class GraphSteps:
@@ -54,7 +52,9 @@ class GraphSteps:
             self._graphs = replays.graphs
             try_on_device(self._dtype, device)
             starts = self._starts.to(device)
-            self._pages = paging.Pages(source, starts, self.length, self._capacity(), self._dtype)
+            self._pages = paging.Pages(
+                source, starts, self.length, self._capacity(), self._dtype, replays.page_size
+            )
         self._kwargs: dict[str, Any] = {
             **inputs,
             name: self._pages.cache,
@@ -125,7 +125,7 @@ class GraphSteps:
         self._graph.release()
 
     def _capacity(self) -> int:
-        return min(self._end, self.length + max(self.length, _LEAST_ROOM))
+        return min(self._end, self.length + max(self.length, self._replays.least_room))
 
     def _prepare(self) -> None:
         """Finds the program for this step, and runs it once."""
@@ -143,7 +143,7 @@ class GraphSteps:
         }
         if obstacle := obstacle_in(graph, names):
             raise NotReplayable(obstacle)
-        self._graphs.warm_up(self._forward)
+        self._graphs.warm_up(self._first_forward)
 
     def _takes_same_branches(self) -> bool:
         """The host counts along with the device, so it need not ask."""
@@ -158,12 +158,16 @@ class GraphSteps:
         with self._replays.attempting("capturing the graph"):
             self._graph = self._graphs.capture(self._step)
 
+    def _first_forward(self) -> None:
+        logits, self._run = self._variant.repeatable(self._call, self._sizes, lambda result: result.logits)
+        self.logits.copy_(logits[:, -1])
+
     def _forward(self) -> None:
         """Doing this twice does no harm."""
-        self.logits.copy_(self._variant.run(self._call, self._sizes).logits[:, -1])
+        self.logits.copy_(self._run()[:, -1])
 
     def _move_on(self) -> None:
-        self.tokens.copy_(self.logits.argmax(-1))
+        self.tokens.copy_(self._replays.likeliest(self.logits))
         for each in self._counters:
             each.add_(1)
 

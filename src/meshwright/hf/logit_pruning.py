@@ -24,7 +24,7 @@ _by_cache: dict[int, TopKPruning] = {}
 
 @contextlib.contextmanager
 def loop(model: Any, prompt: torch.Tensor, cache: object, arguments: Mapping[str, Any]) -> Iterator[None]:
-    """Around transformers' loop for greedy search and sampling, which is given `arguments`."""
+    """Around a loop for greedy search and sampling, which is given `arguments`."""
     config = arguments["generation_config"]
     wanted = _deciding(arguments["logits_processor"], config.do_sample)
     is_long = (config.max_length or 0) - prompt.shape[1] >= _FEWEST_TOKENS
@@ -42,6 +42,16 @@ def loop(model: Any, prompt: torch.Tensor, cache: object, arguments: Mapping[str
 def step(cache: object) -> contextlib.AbstractContextManager[None]:
     pruning = _by_cache.get(id(cache))
     return pruning.applied() if pruning else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def paused(cache: object) -> Iterator[None]:
+    pruning = _by_cache.pop(id(cache), None)
+    try:
+        yield
+    finally:
+        if pruning:
+            _by_cache[id(cache)] = pruning
 
 
 def _is_seen(model: Any, cache: object, arguments: Mapping[str, Any]) -> bool:

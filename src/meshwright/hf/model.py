@@ -14,7 +14,7 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin
 from meshwright.capture.own_forward import own_forward
 from meshwright.errors import MeshwrightError
 from meshwright.hf import logit_pruning, sampling
-from meshwright.hf.compat import CACHE_ARGUMENTS, GenerationBackports, cache_argument
+from meshwright.hf.compat import GenerationBackports, cache_argument, cache_in
 from meshwright.hf.context_length import check_length
 from meshwright.hf.fine_tuning import FineTuning
 from meshwright.hf.input_shapes import settle_problem_type
@@ -30,6 +30,7 @@ from meshwright.torch_compat import tree_leaves
 
 _MEDIA = frozenset({"pixel_values", "pixel_values_videos", "input_features"})
 _OWN_LOOP = "it brings a loop of its own, in which the ranks could come to differ"
+_OTHER_LOOP = "the model has its own loop"
 _UNSUPPORTED = {
     "cache_implementation": "the split KV cache is the default, growing one",
     "assistant_model": _OWN_LOOP,
@@ -51,11 +52,11 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
         engine = engine_of(self)
         if not _MEDIA.isdisjoint(kwargs):
             _require_media(self, kwargs)
-        if args or _cache_in(kwargs) is None:
+        if args or cache_in(kwargs) is None:
             args, kwargs = with_cache(self, engine.planner.options, args, kwargs)
         if engine.is_trusted and engine.ran_as_written:  # and may have changed what the next graph reads
             engine.check(engine.arguments((), {}))
-        with logit_pruning.step(_cache_in(kwargs)):
+        with logit_pruning.step(cache_in(kwargs)):
             return call_split(self, (args, kwargs))
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -89,17 +90,16 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
     def _sample_together(self, input_ids: Any, **kwargs: Any) -> Any:
         loop, engine = super()._sample, engine_of(self)  # type: ignore[misc]
         is_usual = loop.__func__ is GenerationMixin._sample
-        if replays := engine.replays:
-            try:
-                replays.require(
-                    sampling.obstacle_in(self, kwargs) if is_usual else "the model has its own loop"
-                )
-            except NotReplayable as obstacle:
-                replays.say_once(str(obstacle))
-            else:
-                return sampling.Sampling(self, replays, input_ids, **kwargs).run()
         is_plain = is_usual and not engine.planner.options.memory
-        with logit_pruning.loop(self, input_ids, _cache_in(kwargs) if is_plain else None, kwargs):
+        with logit_pruning.loop(self, input_ids, cache_in(kwargs) if is_plain else None, kwargs):
+            if replays := engine.replays:
+                obstacle = sampling.obstacle_in(self, replays, input_ids, kwargs) if is_usual else _OTHER_LOOP
+                try:
+                    replays.require(obstacle)
+                except NotReplayable as agreed:
+                    replays.say_once(str(agreed))
+                else:
+                    return sampling.Sampling(self, replays, input_ids, **kwargs).run()
             return loop(input_ids, **kwargs)
 
     @functools.wraps(GenerationMixin._beam_search)
@@ -181,10 +181,6 @@ def with_cache(
         and not model.config.is_encoder_decoder
         and model._supports_default_dynamic_cache()
     )
-    if wanted and can_cache and _cache_in(kwargs) is None and (name := cache_argument(forward)):
+    if wanted and can_cache and cache_in(kwargs) is None and (name := cache_argument(forward)):
         kwargs[name] = DynamicCache(config=config)
     return (), kwargs
-
-
-def _cache_in(kwargs: dict[str, Any]) -> Any:
-    return next((kwargs[name] for name in CACHE_ARGUMENTS if kwargs.get(name) is not None), None)

@@ -17,8 +17,6 @@ from meshwright.runtime.engine import Engine
 from meshwright.sharding.layout import REPLICATED, Layout, Split, splits
 from meshwright.sharding.redistribute import route
 
-PAGE_SIZE = 128
-"""In tokens. Ascend's kernels want a multiple of this."""
 _HEADS, _HEADS_IN_PAGES = 1, 2
 _APPENDING = (DynamicLayer.update, DynamicSlidingWindowLayer.update)
 
@@ -54,9 +52,12 @@ def keep_split_by_heads_only(cache: Any, engine: Engine) -> None:
 class Pages:
     """The pages of a batch whose rows are equally long, each row with pages of its own."""
 
-    def __init__(self, source: Any, starts: Tensor, length: int, capacity: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, source: Any, starts: Tensor, length: int, capacity: int, dtype: torch.dtype, page_size: int
+    ) -> None:
         """Copies `source`, which has seen `length` tokens. Rows are padded up to `starts`."""
         self._source, self._rows, self._device = source, len(starts), starts.device
+        self._page_size = page_size
         self._dtype, self._source_dtypes = (
             dtype,
             [(each.keys.dtype, each.values.dtype) for each in source.layers],
@@ -94,13 +95,13 @@ class Pages:
         _set_layouts(self._source, layouts)
 
     def _resize(self, capacity: int) -> None:
-        self._columns = max(2, -(-capacity // PAGE_SIZE))  # a size of 1 would need a capture of its own
-        self.capacity = self._columns * PAGE_SIZE
+        self._columns = max(2, -(-capacity // self._page_size))  # a size of 1 would need a capture of its own
+        self.capacity = self._columns * self._page_size
         self._tables: dict[int, Tensor] = {}
 
     def _filled(self, keys: Tensor, values: Tensor, window: int | None, length: int) -> PagedLayer:
         """A sliding window goes round a few pages, with room for a step that is taken back."""
-        count = min(self._columns, window // PAGE_SIZE + 2) if window else self._columns
+        count = min(self._columns, window // self._page_size + 2) if window else self._columns
         if count not in self._tables:
             rows, columns = (
                 torch.arange(size, dtype=torch.int32, device=self._device)
@@ -109,7 +110,7 @@ class Pages:
             self._tables[count] = rows[:, None] * count + columns % count
         keys, values = keys.to(self._dtype), values.to(self._dtype)
         pages = [
-            each.new_zeros(self._rows * count, PAGE_SIZE, each.shape[1], each.shape[3])
+            each.new_zeros(self._rows * count, self._page_size, each.shape[1], each.shape[3])
             for each in (keys, values)
         ]
         slots = self._slots(self._tables[count], length - keys.shape[2], length)
@@ -127,7 +128,7 @@ class Pages:
 
     def _slots(self, table: Tensor, first: int, end: int) -> Tensor:
         places = torch.arange(first, end, device=self._device)
-        return table[:, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+        return table[:, places // self._page_size] * self._page_size + places % self._page_size
 
     def _label_pages(self) -> None:
         layers: Sequence[Any] = self.cache.layers

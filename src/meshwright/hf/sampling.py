@@ -1,4 +1,4 @@
-"""Greedy search and sampling on an accelerator, in which the host reads each token a step late.
+"""Greedy search and sampling over a paged cache. On an accelerator, the host reads each token a step late.
 
 Only the forward pass runs ahead. Logits processors, the streamer and the stopping criteria are called in
 transformers' order and with its arguments, and no random number is drawn for a token that is not kept.
@@ -26,10 +26,12 @@ from meshwright.runtime.module import engine_of
 from meshwright.weights.names import named_weights
 
 
-def obstacle_in(model: Any, arguments: Mapping[str, Any]) -> str:
+def obstacle_in(model: Any, replays: GraphReplays, prompt: Tensor, arguments: Mapping[str, Any]) -> str:
     """Why only transformers' own loop will do, given the arguments that it would get."""
     config = arguments["generation_config"]
     callbacks = (*arguments["logits_processor"], *arguments["stopping_criteria"], arguments.get("streamer"))
+    if not replays.pays_for(_most_steps(prompt, arguments["stopping_criteria"])):
+        return "that would be no faster"
     if model.config.is_encoder_decoder:
         return "the model attends to an encoder's output too"
     if torch_compat.hooks_of(model).in_forward or "forward" in vars(model):
@@ -62,7 +64,7 @@ class Sampling:
     ) -> None:
         """After `replays`, the arguments of transformers' `_sample`."""
         engine, config = engine_of(model), generation_config
-        self._world, self._transfers = engine.world, engine.backend.transfers
+        self._world, self._transfers, self._replays = engine.world, engine.backend.transfers, replays
         self._processors, self._criteria, self._streamer = logits_processor, stopping_criteria, streamer
         self._config, self._prompt = config, input_ids
         self._sequences = input_ids.cpu()
@@ -71,10 +73,11 @@ class Sampling:
         self._pads = any(hasattr(each, "eos_token_id") for each in stopping_criteria)
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-        most_steps = (stopping_criteria.max_length or 1 << 40) - input_ids.shape[1] - 1
         shows_cache = bool(config.return_dict_in_generate) or _has_users_cache(kwargs)
-        self._steps = Steps(model, replays, kwargs, most_steps, shows_cache)
-        is_watched = has_users_own((*logits_processor, *stopping_criteria, streamer))
+        self._steps = Steps(model, replays, kwargs, _most_steps(input_ids, stopping_criteria), shows_cache)
+        is_watched = (
+            has_users_own((*logits_processor, *stopping_criteria, streamer)) and not replays.is_on_host
+        )
         self._weights = [each for each in named_weights(model).values() if is_watched]
         self._stamps = self._stamp_weights()
 
@@ -132,7 +135,11 @@ class Sampling:
                 scores = self._processors(self._device_sequences(), logits)
             self._scores = None if self._scores is None else (*self._scores, scores)
             self._logits = None if self._logits is None else (*self._logits, logits)
-            tokens = torch.multinomial(scores.softmax(-1), 1).squeeze(1) if samples else scores.argmax(-1)
+            tokens = (
+                torch.multinomial(scores.softmax(-1), 1).squeeze(1)
+                if samples
+                else self._replays.likeliest(scores)
+            )
         if self._pads and self._finished.any():
             finished = self._transfers.to_device(self._finished, tokens.device)
             return torch.where(finished, self._config._pad_token_tensor, tokens)
@@ -145,6 +152,10 @@ class Sampling:
         if self._on_device is None:
             self._on_device = self._transfers.to_device(self._sequences, self._world.device)
         return self._on_device
+
+
+def _most_steps(prompt: Tensor, criteria: Any) -> int:
+    return int((criteria.max_length or 1 << 40) - prompt.shape[1] - 1)
 
 
 def _has_users_cache(arguments: Mapping[str, Any]) -> bool:

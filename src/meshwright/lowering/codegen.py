@@ -40,7 +40,6 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
     "local.lookup": intrinsics.lookup,
     "local.mean_part": intrinsics.mean_part,
     "local.cross_entropy": intrinsics.cross_entropy,
-    "local.row_norm": intrinsics.row_norm,
     "local.nothing": nothing,
     "local.append": kv_append.append,
     "local.await_sums": grad_sync.await_sums,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from meshwright.lowering.group import Group
 
 def lookup(table: torch.Tensor, ids: torch.Tensor, start: int, rows: int, padding: int) -> torch.Tensor:
     """An embedding from the rows that begin at `start`, with zeros for other ranks' rows."""
-    local, elsewhere = _own_indices(ids, start, table.shape[0], rows)
+    local, elsewhere = own_indices(ids, start, table.shape[0], rows)
     own_padding = padding - start if 0 <= padding - start < table.shape[0] else -1
     return torch.embedding(table, local, own_padding).masked_fill_(elsewhere.unsqueeze(-1), 0)
 
@@ -22,12 +21,6 @@ def mean_part(tensor: torch.Tensor, dims: Sequence[int], keepdim: bool, count: i
     """This rank's term of a mean over `count` elements."""
     wide = torch.promote_types(tensor.dtype, torch.float32)
     return (tensor.sum(list(dims), keepdim, dtype=wide) / count).to(tensor.dtype)
-
-
-def row_norm(row: torch.Tensor, eps: float) -> torch.Tensor:
-    """The RMS norm of one row on the CPU, where reading a number is cheaper than five operators on it."""
-    flat = row.reshape(-1)
-    return row * (1 / math.sqrt(torch.dot(flat, flat).item() / len(flat) + eps))
 
 
 def delegated(
@@ -52,7 +45,7 @@ def cross_entropy(
     for group in groups:
         top = torch.cat(group.all_gather(top, 1, [1] * group.size), 1).amax(1, keepdim=True)
     shifted = wide - top
-    local, elsewhere = _own_indices(target.long().masked_fill(skipped, 0), start, own, classes)
+    local, elsewhere = own_indices(target.long().masked_fill(skipped, 0), start, own, classes)
     picked = shifted.gather(1, local[:, None]).squeeze(1).masked_fill(elsewhere, 0) if own else shifted.sum(1)
     sums = torch.stack([shifted.exp().sum(1), picked])
     for group in groups:
@@ -60,7 +53,7 @@ def cross_entropy(
     return (sums[0].log() - sums[1]).masked_fill(skipped, 0).to(logits.dtype)
 
 
-def _own_indices(ids: torch.Tensor, start: int, own: int, total: int) -> tuple[torch.Tensor, torch.Tensor]:
+def own_indices(ids: torch.Tensor, start: int, own: int, total: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Indices into this rank's part, and which of them belong to another rank.
 
     An id outside the whole range stays out of range, so that it fails as it does on one device.

@@ -16,7 +16,7 @@ from meshwright import torch_compat
 from meshwright.devices.profiles import Profile
 from meshwright.support import cache
 
-_METHOD = 4
+_METHOD = 5
 """Part of the cache key: raise it when the measurement changes."""
 _SECONDS_PER_RATE = 0.04
 _ONE_HOST = 1 << 20
@@ -46,10 +46,12 @@ def _describe(device: torch.device) -> str:
 def _measure(device: torch.device) -> Profile:
     is_cpu = device.type == "cpu"
     with _one_thread(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        narrow = _product_rate(device, torch.bfloat16 if is_cpu else torch.float16)
+        wide = _product_rate(device, torch.float32)
         return Profile(
             name=f"this machine ({device.type})",
-            flops_per_second=_coarse(_product_rate(device, torch.bfloat16 if is_cpu else torch.float16)),
-            float32_flops_per_second=_coarse(_product_rate(device, torch.float32)),
+            flops_per_second=_coarse(max(narrow, wide) if is_cpu else narrow),  # the CPU backend can widen
+            float32_flops_per_second=_coarse(wide),
             memory_bytes_per_second=_coarse(_reading_rate(device)),
             operator_seconds=_coarse(_operator_seconds(device)),
             # One rank cannot time a collective. The CPU's link and latency are those of our shared-memory

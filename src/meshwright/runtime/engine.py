@@ -23,7 +23,7 @@ from meshwright.distributed.world import World
 from meshwright.errors import CaptureError
 from meshwright.planning.placed_graph import PlacedGraph, with_whole_draws
 from meshwright.planning.planner import Planner
-from meshwright.runtime.graph_replay import GraphReplays
+from meshwright.runtime.graph_replay import GraphReplays, HostReplays
 from meshwright.runtime.guards.inputs import refuse_transforms
 from meshwright.runtime.guards.module_state import ModuleGuard
 from meshwright.runtime.guards.original_model import OriginalModelGuard
@@ -108,8 +108,10 @@ class Engine:
 
     @functools.cached_property
     def replays(self) -> GraphReplays | None:
-        """None where the device has no graphs."""
-        return GraphReplays(self.world, name) if (name := self.backend.graph_class) else None
+        """None where steps cannot be replayed."""
+        if name := self.backend.graph_class:
+            return GraphReplays(self.world, name)
+        return HostReplays(self.world, pays) if (pays := self.backend.decodes_on_pages) else None
 
     @property
     def is_observed(self) -> bool:
@@ -282,7 +284,7 @@ class Engine:
         world, weights = self.world, functools.partial(named_weights, self.planner.module)
         backend = self.backend.suited_to(placed.graph, world)
         groups = self.groups
-        if self.replays and not placed.graph.train:
+        if self.backend.graph_class and not placed.graph.train:
             groups = [each if each.is_capturable else BetweenGraphs(each) for each in groups]
         builder = ProgramBuilder(
             mesh=self.mesh,

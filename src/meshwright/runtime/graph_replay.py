@@ -6,12 +6,13 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from meshwright.backends.device_graphs import DeviceGraphs
+from meshwright.backends.device_graphs import DeviceGraphs, HostGraphs
 from meshwright.capture.graph import Graph
 from meshwright.distributed.world import World
 from meshwright.errors import MeshwrightError
@@ -25,6 +26,14 @@ class NotReplayable(MeshwrightError):
 class GraphReplays:
     """What one model knows of replaying its steps on this rank."""
 
+    is_on_host = False
+    page_size = 128
+    """In tokens. Ascend's kernels want a multiple of this."""
+    least_room = 1024
+    """Tokens that the pages have room for, unless generation must end sooner. Full pages are doubled."""
+    fewest_steps = 3
+    """Capturing a graph takes about as long as two steps."""
+
     def __init__(self, world: World, graph_class: str) -> None:
         self._world, self._graph_class = world, graph_class
         self._checked: WeakKeyDictionary[Variant, set[int]] = WeakKeyDictionary()
@@ -33,12 +42,19 @@ class GraphReplays:
         """Why the model cannot be replayed, by the digest of its mode."""
 
     @functools.cached_property
-    def graphs(self) -> DeviceGraphs:
+    def graphs(self) -> Any:
         return DeviceGraphs(self._world.device, self._graph_class)
 
     def checked_batches(self, variant: Variant) -> set[int]:
         """The batch sizes at which a replay has been seen to give the plain program's result."""
         return self._checked.setdefault(variant, set())
+
+    def pays_for(self, steps: int) -> bool:
+        """Whether a loop of up to so many steps gains from being ours."""
+        return True
+
+    def likeliest(self, logits: Tensor) -> Tensor:
+        return logits.argmax(-1)
 
     def say_once(self, reason: str) -> None:
         if reason not in self._said and self._world.rank == 0:
@@ -78,6 +94,32 @@ class GraphReplays:
     def require_no_waits(self, work: Callable[[], object]) -> None:
         waits = self.graphs.waits_in(work)
         self.require("one of its operators reads from the device" if waits else "")
+
+
+class HostReplays(GraphReplays):
+    """On the CPU, where a step saves only the Python around its program, and no step runs ahead."""
+
+    is_on_host, graphs = True, HostGraphs()
+    page_size = least_room = 64
+    """Pages are quick to enlarge here, and slow to clear."""
+    fewest_steps = 16
+
+    def __init__(self, world: World, has_kernels: Callable[[], bool]) -> None:
+        super().__init__(world, "")
+        self._has_kernels = has_kernels
+
+    def pays_for(self, steps: int) -> bool:
+        return steps >= self.fewest_steps and self._has_kernels()
+
+    def likeliest(self, logits: Tensor) -> Tensor:
+        """NumPy's search is vectorized, and torch's is not."""
+        return torch.from_numpy(logits.detach().float().numpy().argmax(-1))
+
+    def say_once(self, reason: str) -> None:
+        """The other way is nearly as fast."""
+
+    def require_no_waits(self, work: Callable[[], object]) -> None:
+        """The host is the device."""
 
 
 def _can_repeat(graph: Graph) -> bool:

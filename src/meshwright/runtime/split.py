@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
+from meshwright.backends.registry import backend_for
 from meshwright.capture.call import Arguments
 from meshwright.devices.ascend.formats import weights_are_nz
 from meshwright.devices.profiles import GROUP_BYTES, Profile
@@ -122,6 +123,7 @@ def split(
     if trains:
         optimizers.guard_optimizers()
         guard_clipping()
+        backend_for(world.device).before_training()
 
 
 def other_job(mesh: Mesh, size: int) -> ShardingError:

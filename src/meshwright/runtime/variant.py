@@ -46,7 +46,7 @@ class Variant:
         self.source = ""
         """Of the latest program that ran."""
         self.output_layouts = tuple(placed.output_layouts())
-        self._programs: dict[Layouts, Program] = {}
+        self._programs: dict[Layouts | None, Program] = {}
         self._step: Step | None = None
         self._written = [index for index, value in enumerate(graph.inputs) if value.name in graph.written]
         self._has_dropout = any(op.draws for op in graph.ops)
@@ -63,7 +63,7 @@ class Variant:
         adjust: Callable[[list[Any]], list[Any]] | None = None,
     ) -> Any:
         """The outputs come in `layouts`, and pass through `adjust` before the result is built of them."""
-        program = self._program if layouts is None else self._program_for(layouts)
+        program = self._program_for(layouts)
         self.source = program.source
         with self._running(call) as inputs, self._drawing(sizes) as sizes:
             outputs = program.run(inputs, sizes)
@@ -81,6 +81,27 @@ class Variant:
             if call.after_run:
                 call.after_run(call.objects[index])
         return tree.build(self.graph.result)
+
+    def repeatable(
+        self, call: Arguments, sizes: Mapping[int, int], pick: Callable[[Any], torch.Tensor]
+    ) -> tuple[torch.Tensor, Callable[[], torch.Tensor]]:
+        """Runs the call, and gives the output that `pick` takes from its result.
+
+        Also a function that runs it again for that output alone, without building a result. The call's
+        tensors must be dense and on the device, and it must draw no random numbers.
+        """
+        outputs: list[Any] = []
+        found = pick(self.run(call, sizes, adjust=lambda given: outputs.extend(given) or given))  # type: ignore[func-returns-value]
+        index = next(at for at, each in enumerate(outputs) if each is found)
+
+        sizes = {**sizes, SEED.number: 0}  # a model that is split for training takes one, and here ignores it
+
+        def again() -> torch.Tensor:
+            with self._in_modes(call):
+                output: torch.Tensor = self._program_for(None).run(call.tensors, sizes)[index]
+            return output
+
+        return found, again
 
     def step(
         self, call: Arguments, sizes: Mapping[int, int], loss_scale: float, build: BuildStep
@@ -139,13 +160,10 @@ class Variant:
             return self
         return Variant(self.placed, self._world, dataclasses.replace(self._builder, backend=backend))
 
-    @functools.cached_property
-    def _program(self) -> Program:
-        return self._builder.build_whole(self.placed, self.output_layouts)
-
-    def _program_for(self, layouts: Layouts) -> Program:
+    def _program_for(self, layouts: Layouts | None) -> Program:
         if layouts not in self._programs:
-            self._programs[layouts] = self._builder.build_whole(self.placed, layouts)
+            wanted = self.output_layouts if layouts is None else layouts
+            self._programs[layouts] = self._builder.build_whole(self.placed, wanted)
         return self._programs[layouts]
 
     def _after_run(self, program: Program | Step) -> None:
@@ -172,15 +190,21 @@ class Variant:
             _draw_seed()
 
     @contextlib.contextmanager
+    def _in_modes(self, call: Arguments) -> Iterator[None]:
+        """Shards cost nothing in here, autocast's casts are in the graph, and inference keeps no books."""
+        plain, device_type = contextlib.nullcontext(), self._builder.device.type
+        with (
+            torch_compat.without_subclass_overrides(),
+            torch.autocast(device_type, enabled=False) if call.autocast else plain,
+            plain if self.graph.train else torch.no_grad(),
+            plain if self.graph.train else torch_compat.without_view_tracking(),
+        ):
+            yield
+
+    @contextlib.contextmanager
     def _running(self, call: Arguments) -> Iterator[list[torch.Tensor]]:
         device = self._builder.device
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch_compat.without_subclass_overrides())  # shards cost nothing in here
-            if call.autocast:  # its casts are in the graph already
-                stack.enter_context(torch.autocast(device.type, enabled=False))
-            if not self.graph.train:  # skipping autograd's bookkeeping saves time on each operator
-                stack.enter_context(torch.no_grad())
-                stack.enter_context(torch_compat.without_view_tracking())
+        with self._in_modes(call):
             to_device = self._builder.backend.transfers.to_device
             inputs = [each if each.device == device else to_device(each, device) for each in call.tensors]
             for index in self._written:

@@ -113,7 +113,7 @@ def product(*sizes: Size) -> Size:
         if isinstance(size, int):
             coefficient *= size
         else:
-            its_coefficient, its_atoms = _factorize(size)
+            its_coefficient, its_atoms = factorize(size)
             coefficient *= its_coefficient
             atoms += its_atoms
     return _assemble(coefficient, atoms)
@@ -122,7 +122,7 @@ def product(*sizes: Size) -> Size:
 @functools.lru_cache(maxsize=_REMEMBERED, typed=True)
 def quotient(size: Size, divisor: Size) -> Size | None:
     """`size / divisor`, or None unless that is whole for every call."""
-    (a, a_atoms), (b, b_atoms) = _factorize(size), _factorize(divisor)
+    (a, a_atoms), (b, b_atoms) = factorize(size), factorize(divisor)
     if b == 0 or a % b or b_atoms - a_atoms:
         return None
     return _assemble(a // b, a_atoms - b_atoms)
@@ -130,7 +130,7 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 
 @functools.lru_cache(maxsize=_REMEMBERED, typed=True)
 def common_divisor(first: Size, second: Size) -> Size:
-    (a, a_atoms), (b, b_atoms) = _factorize(first), _factorize(second)
+    (a, a_atoms), (b, b_atoms) = factorize(first), factorize(second)
     return _assemble(math.gcd(a, b), a_atoms & b_atoms)
 
 
@@ -141,7 +141,7 @@ def apply(function: str, *args: Size) -> Size:
     return Expr(function, args)
 
 
-def _factorize(size: Size) -> tuple[int, Counter[Any]]:
+def factorize(size: Size) -> tuple[int, Counter[Any]]:
     factors = size.args if isinstance(size, Expr) and size.function == "mul" else (size,)
     coefficient = math.prod(factor for factor in factors if isinstance(factor, int))
     return coefficient, Counter(factor for factor in factors if not isinstance(factor, int))

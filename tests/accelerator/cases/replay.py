@@ -10,8 +10,9 @@ from torch.testing import assert_close
 from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
 
 import meshwright as mw
-from meshwright.hf import graph_steps, paged_cache, paging
+from meshwright.hf import graph_steps, paged_cache
 from meshwright.hf.compat import CACHE
+from meshwright.runtime.graph_replay import GraphReplays
 from meshwright.runtime.module import engine_of
 from tests.accelerator import models, standin
 from tests.accelerator.case import Skip, case
@@ -82,7 +83,7 @@ def tokens_and_logits_are_the_unsplit_models(folder):
 @case(on=("one",), seconds=180)
 def windows_soft_caps_sinks_and_learnt_positions(folder):
     """With small pages, so that windows go round theirs and the cache has to grow."""
-    with mock.patch.object(paging, "PAGE_SIZE", 4), mock.patch.object(graph_steps, "_LEAST_ROOM", 1):
+    with mock.patch.multiple(GraphReplays, page_size=4, least_room=1):
         for model_type in ("gemma2", "gpt_oss", "gpt2", "phi3"):
             assert_replays_rightly(*load(folder, model_type), prompts()[1], tokens=13, fewest_replays=9)
 

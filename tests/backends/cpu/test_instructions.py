@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from meshwright.backends import paged_attention
+from meshwright.backends.cpu.abi import FLOATS
 from meshwright.backends.cpu.instructions import OPERATORS
 from meshwright.backends.cpu.interpreter import Interpreter
 from meshwright.lowering.codegen import generate
 from meshwright.lowering.rank_graph import RankGraph
-from meshwright.sharding.op import DEVICE, Constant, Items, Op, Value, name_of
+from meshwright.sharding.op import Constant, Items, Op, Value, name_of
 
 SPECIAL = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-30, -88.0, 200.0])
 
@@ -54,6 +56,17 @@ def binary(draw):
     return {"self": tensors[0], "other": draw.choice([tensors[1], tensors[1], 3, 0.7071])}
 
 
+def ids(draw):
+    found = torch.randint(9, draw.shape(draw.randint(1, 3))).to(draw.choice([torch.int32, torch.int64]))
+    return found.transpose(0, -1)
+
+
+def rotation(draw):
+    shape = [*draw.shape(4)[:3], 2 * draw.size()]
+    angles = [*draw.broadcast(shape[:3]), shape[3]]
+    return {"x": draw.tensor(*shape), "cos": draw.tensor(*angles), "sin": draw.tensor(*angles)}
+
+
 def along_a_dim(make):
     def case(draw):
         x = draw.tensor()
@@ -81,7 +94,7 @@ def product(rows, matrix, bias=None, ndim=None):
 
 def attention(draw):
     batch, heads, group, length, depth = *draw.shape(4)[:3], draw.size(), draw.size()
-    places = draw.choice([1, 3])
+    places = draw.choice([1, 1, 3, 50])
     shape = [
         *draw.broadcast([batch, heads * group]),
         draw.choice([1, places]),
@@ -92,22 +105,57 @@ def attention(draw):
         torch.rand(shape) < 0.6,
         draw.tensor(*shape).masked_fill(torch.rand(shape) < 0.4, -torch.inf),
     ]
+    mask = draw.choice(masks)
     return {
         "query": draw.tensor(batch, heads * group, places, depth),
         "key": draw.tensor(batch, heads, length, depth),
         "value": draw.tensor(batch, heads, length, draw.choice([depth, 5])),
-        "attn_mask": draw.choice(masks),
+        "attn_mask": mask,
+        "is_causal": mask is None and draw.random() < 0.7,
         "scale": draw.choice([None, 0.1]),
         "enable_gqa": True,
     }
 
 
+def paged(draw):
+    """Three requests, each with its last few tokens, or one token of each."""
+    size, heads, depth, is_packed = (
+        draw.choice([1, 5, 16]),
+        draw.randint(1, 2),
+        draw.size(),
+        draw.random() < 0.6,
+    )
+    group, columns, ints = draw.choice([1, 3, 7]), 6, draw.choice([torch.int32, torch.int64])
+    table = torch.randperm(3 * columns).view(3, columns)
+    ends = [draw.randint(1, columns * size) for _ in range(3)]
+    spans = [torch.arange(draw.randrange(end) if is_packed else end - 1, end) for end in ends]
+    positions = torch.cat(spans)
+    requests = torch.arange(3).repeat_interleave(torch.tensor(list(map(len, spans))))
+    tokens, value_depth = len(positions), draw.choice([depth, 5])
+    return {
+        "query": draw.tensor(tokens, heads * group, depth),
+        "key": draw.tensor(tokens, heads, depth),
+        "value": draw.tensor(tokens, heads, value_depth),
+        "key_pages": draw.tensor(3 * columns, size, heads, depth).contiguous(),
+        "value_pages": draw.tensor(3 * columns, size, heads, value_depth).contiguous(),
+        "page_table": table.to(ints),
+        "slots": (table[requests, positions // size] * size + positions % size).to(ints),
+        "starts": (positions - draw.choice([0, 3, 1000])).clamp(0).to(ints),
+        "positions": positions.to(ints),
+        "requests": requests.to(ints) if is_packed else None,
+        "sinks": draw.choice([None, draw.tensor(heads * group)]),
+        "scale": depth**-0.5,
+        "softcap": draw.choice([None, 2.0]),
+    }
+
+
 CASES = {
     **dict.fromkeys(["alias", "clone", "contiguous", "neg", "relu", "silu", "sigmoid", "tanh"], unary),
+    **dict.fromkeys(["sin", "cos"], unary),
     **dict.fromkeys(["add", "sub", "mul", "div"], binary),
     "gelu": lambda d: {"self": d.tensor() * 4, "approximate": d.choice(["none", "tanh"])},
     "pow": lambda d: {**unary(d), "exponent": d.choice([2, 3.0])},
-    "to": lambda d: {**unary(d), "dtype": d.choice([torch.float32, torch.bfloat16])},
+    "to": lambda d: {**unary(d), "dtype": d.choice(FLOATS if d.dtype == torch.float16 else FLOATS[:2])},
     "addcmul": lambda d: {"self": d.tensor(2, 9), "tensor1": d.tensor(3, 1, 9), "tensor2": d.tensor(2, 1)},
     "reshape": lambda d: {"self": d.tensor(2, 3, 4), "shape": d.choice([[24], [4, 6], [1, 2, 1, 12]])},
     "permute": lambda d: {"self": d.tensor(2, 3, 4), "dims": d.sample([0, -2, 2], 3)},
@@ -130,10 +178,13 @@ CASES = {
     "cat": along_a_dim(lambda d, x, dim, n, i: {"tensors": [x, x.narrow(dim, i, n - i).float()], "dim": dim}),
     "roll": along_a_dim(lambda d, x, dim, n, i: {"self": x, "shifts": [d.randint(-9, 9)], "dims": [dim]}),
     "append": along_a_dim(lambda d, x, dim, n, i: {"old": x, "new": -x.narrow(dim, i, n - i), "dim": dim}),
-    "nothing": lambda d: {"shape": d.shape(), "dtype": d.dtype, "device": torch.device("cpu")},
+    "narrowed": lambda d: {"self": d.tensor().float(), "dtype": d.dtype},
+    "rotate": rotation,
+    "embedding": lambda d: {"weight": d.tensor(9, d.size()), "indices": ids(d)},
+    "lookup": lambda d: {"table": d.tensor(4, d.size()), "ids": ids(d), "start": 3, "rows": 9, "padding": -1},
+    "paged_attention": paged,
     "layer_norm": lambda d: norm(d, "weight", "bias"),
     "rms_norm": lambda d: norm(d, "weight"),
-    "row_norm": lambda d: {"row": d.tensor(1, d.size()).float(), "eps": 1e-3},
     "linear": product("input", "weight", "bias"),
     "addmm": product("mat1", "mat2", "self", ndim=2),
     "mm": product("self", "mat2", ndim=2),
@@ -154,9 +205,10 @@ def both_ways(target, given, dtype=None):
             return value
         if isinstance(each, list | tuple):
             return Items(tuple(map(argument, each)))
-        return {torch.dtype: Constant(name_of(each)), torch.device: DEVICE}.get(type(each), each)
+        return Constant(name_of(each)) if isinstance(each, torch.dtype) else each
 
-    args = {name: argument(each) for name, each in given.items() if each is not None}
+    keeps_none = target == paged_attention.TARGET  # its arguments have no defaults
+    args = {name: argument(each) for name, each in given.items() if keeps_none or each is not None}
     count = len(given.get("split_sizes", [1]))
 
     def run(results):
@@ -164,27 +216,26 @@ def both_ways(target, given, dtype=None):
 
     untyped = run(tuple(Value(f"y{n}", (), "") for n in range(count)))
     program = generate(untyped, (), {}, (), torch.device("cpu"))
-    expected = program.run(list(tensors.values()), {})
+    expected = program.run([each.clone() if keeps_none else each for each in tensors.values()], {})
     graph = run(tuple(Value(f"y{n}", tuple(e.shape), name_of(e.dtype)) for n, e in enumerate(expected)))
     assert OPERATORS[target].accepts(graph.ops[0])
     if dtype:
         wide = [each.to(dtype) if each.is_floating_point() else each for each in tensors.values()]
         expected = [exact.to(own.dtype) for exact, own in zip(program.run(wide, {}), expected, strict=True)]
-    interpreter = Interpreter(graph, (), None, ())
+    interpreter = Interpreter(graph, (), ())
     return expected, lambda: interpreter(pytest.fail, list(tensors.values()), ())
 
 
-@pytest.mark.grid(keep="native")
+@pytest.mark.grid(keep="native|kunpeng.*bfloat16|bfloat16.*kunpeng")
 @pytest.mark.usefixtures("each_processor")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=name_of)
+@pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
 def test_every_operator(dtype):
     for target in TARGETS:
-        rounds = OPERATORS[target].effect == "rounds"
+        is_arithmetic = OPERATORS[target].effect == "exact" and target != "aten.to.dtype"
+        rounds = OPERATORS[target].effect == "rounds" or (is_arithmetic and dtype != torch.float32)
         # One rounding of the true result is what the C interpreter may differ by.
         tolerance = (
-            {"rtol": 2**-7 if dtype == torch.bfloat16 else 1e-5, "atol": 3e-5}
-            if rounds
-            else {"rtol": 0, "atol": 0}
+            {"rtol": max(torch.finfo(dtype).eps, 1e-5), "atol": 3e-5} if rounds else {"rtol": 0, "atol": 0}
         )
         for seed in range(16):
             given = CASES[target.split(".")[1]](Draws(seed, dtype))
@@ -202,6 +253,9 @@ def test_threads_change_no_bit(is_transposed):
     weight = torch.randn(333, 250).mT.contiguous().mT if is_transposed else torch.randn(333, 250)
     cases = {
         "aten.linear.default": {"input": torch.randn(2, 250), "weight": weight},
+        "aten.mm.default": {"self": torch.randn(400, 250), "mat2": weight.T},
+        "aten.silu.default": {"self": torch.randn(3, 50, 700)},
+        "aten.clone.default": {"self": torch.randn(3, 50, 700).mT},
         "aten.scaled_dot_product_attention.default": {
             name: torch.randn(2, 3, n, 20) for name, n in (("query", 1), ("key", 400), ("value", 400))
         },
@@ -223,3 +277,46 @@ def test_attention_passes_on_a_score_that_is_not_a_number():
     (actual,) = both_ways("aten.scaled_dot_product_attention.default", given)[1]()
     assert actual[0, 0].isnan().all()
     assert_close(actual[0, 1], F.scaled_dot_product_attention(*given.values())[0, 1])
+
+
+@pytest.mark.grid(keep="native")
+@pytest.mark.usefixtures("each_processor")
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "silu"])
+def test_functions_keep_their_digits_for_large_and_tiny_numbers(name):
+    sizes = torch.logspace(-20, 1.9, 5000)
+    expected, interpret = both_ways(
+        f"aten.{name}.default", {"self": torch.cat([sizes, -sizes])}, torch.float64
+    )
+    assert_close(interpret(), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.grid(keep="native")
+@pytest.mark.usefixtures("each_processor")
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_angles_of_any_size(name):
+    sizes = torch.logspace(-10, 12, 20_000).view(-1, 50)
+    expected, interpret = both_ways(
+        f"aten.{name}.default", {"self": torch.cat([sizes, -sizes])}, torch.float64
+    )
+    assert_close(interpret(), expected, rtol=0, atol=2e-7)
+
+
+@pytest.mark.parametrize("number", [-1, 9])
+@pytest.mark.parametrize("target", ["aten.embedding.default", "local.lookup"])
+def test_an_id_outside_the_whole_table_fails_as_in_torch(target, number):
+    given = CASES[target.split(".")[1]](Draws(0, torch.float32))
+    _, interpret = both_ways(target, given)
+    list(given.values())[1].fill_(number)
+    with pytest.raises(IndexError, match="index out of range in self"):
+        interpret()
+
+
+@pytest.mark.parametrize("name", ["slots", "page_table", "requests"])
+@pytest.mark.parametrize("number", [-1, 10_000])
+def test_paged_attention_stays_inside_its_pages(name, number):
+    cases = (paged(Draws(seed, torch.float32)) for seed in range(9))
+    given = next(each for each in cases if each["requests"] is not None)
+    _, interpret = both_ways(paged_attention.TARGET, given)
+    given[name].fill_(number)
+    with pytest.raises(IndexError, match="outside the pages"):
+        interpret()

@@ -56,6 +56,7 @@ def test_the_largest_results_are_those_of_the_whole_product(dtype):
             bias = torch.randn(200).to(dtype) if seed % 2 else None
             (whole,) = both_ways("aten.linear.default", {"input": x, "weight": weight, "bias": bias})[1]()
             pruned, computed = topk_head._Coarse(library(), weight, bias).product(x, wanted)
+            pruned = pruned.to(dtype)
             least = whole.nan_to_num(-torch.inf, torch.inf, -torch.inf).topk(min(wanted, 200)).values[:, -1:]
             expected = whole.masked_fill((whole < least) & pruned.isneginf(), -torch.inf)
             assert_close(pruned, expected, atol=0, rtol=0, equal_nan=True, msg=f"{name}, {k}: {{}}".format)

@@ -28,7 +28,7 @@ def check_decoding(folder):
     model, prompt = mw.from_pretrained(folder, progress=False), tiny.prompts()[0]
     whole = AutoModelForCausalLM.from_pretrained(folder)
     assert_close(tiny.greedy(model), tiny.greedy(whole), atol=1e-4, rtol=1e-4)
-    assert_close(*(each.generate(**prompt, max_new_tokens=5, streamer=Late()) for each in (model, whole)))
+    assert_close(*(each.generate(**prompt, max_new_tokens=20, streamer=Late()) for each in (model, whole)))
     assert any(
         line.startswith(" " * 8) and "all_reduce" in line for line in mw.program_of(model).splitlines()
     )
@@ -39,7 +39,17 @@ def check_decoding(folder):
 
     narrow = second_logits(mw.from_pretrained(folder, dtype="bfloat16", progress=False))
     exact = second_logits(whole)
-    assert (narrow - exact).norm() < 2 * (second_logits(whole.bfloat16()) - exact).norm()
+    assert (narrow - exact).norm() < (second_logits(whole.bfloat16()) - exact).norm()
+
+    # A sum that is larger than a slot takes several rounds, also when one rank is late for them.
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.Linear(9, 700, bias=False))
+    x = torch.randn(1000, 6)
+    split = mw.parallelize(net, (x,), shard={"1.weight": (None, "ranks")}, strategy="tensor")
+    assert_close(split(x), net(x))
+    with split._meshwright.trusting():
+        time.sleep(0.05 * mw.rank())
+        assert_close(split(-x), net(-x))
 
     # Ranks get the same bits, and one that sums something else is noticed.
     net = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.Linear(9, 6, bias=False), torch.nn.Tanh())

@@ -1,22 +1,19 @@
 """Collects the instructions for a run of operators.
 
-Every value in between is a float32 array, even a bfloat16 one, which then holds rounded numbers. The arrays
-get no values here: NumPy only works out the strides of their views.
+Every value in between is a float32 array, whatever its dtype in the graph.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
+from meshwright.backends.cpu.arrays import Array, Buffer
 from meshwright.sharding.op import Value
-from meshwright.sharding.sizes import Sizes, evaluate
+from meshwright.sharding.sizes import Shape, Size, factorize
 
-Array: TypeAlias = NDArray[np.float32]
 Operand: TypeAlias = Array | Value
 """A `Value` stands for a tensor of torch's, which each call gives anew."""
 
@@ -25,8 +22,12 @@ class Step(NamedTuple):
     name: str
     operands: tuple[Operand | None, ...]
     """The result comes first."""
-    number: float
+    numbers: tuple[float, ...]
     axis: int | None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(each.buffer for each in self.operands if isinstance(each, Array)))
 
 
 class Growth(NamedTuple):
@@ -34,75 +35,107 @@ class Growth(NamedTuple):
 
     result: Value
     old: Value
-    places: int
+    places: Size
     dim: int
 
 
 class Assembler:
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self) -> None:
         self.steps: list[Step] = []
         self.growths: list[Growth] = []
-        self.arrays: dict[str, Array] = {}
-        self._sizes = sizes
-        self._constants: list[Array] = []
+        self.places: dict[str, Operand] = {}
+        """Where each value that the run has made is."""
 
-    def number(self, size: Any) -> Any:
-        return evaluate(size, self._sizes)
+    def emit(
+        self, name: str, *operands: Operand | None, numbers: Sequence[float] = (), axis: int | None = None
+    ) -> None:
+        self.steps.append(Step(name, operands, tuple(numbers), axis))
 
-    def shape(self, value: Value) -> tuple[int, ...]:
-        return tuple(map(self.number, value.shape))
-
-    def emit(self, name: str, *operands: Operand | None, number: float = 0, axis: int | None = None) -> None:
-        self.steps.append(Step(name, operands, number, axis))
-
-    def compute(
-        self, name: str, shape: Sequence[int], *inputs: Operand | None, number: float = 0, axis: Any = None
-    ) -> Array:
-        result = np.empty(shape, np.float32)
-        self.emit(name, result, *inputs, number=number, axis=axis)
+    def compute(self, name: str, shape: Shape, *inputs: Any, **options: Any) -> Array:
+        result = Array.empty(shape)
+        self.emit(name, result, *(None if each is None else self.operand(each) for each in inputs), **options)
         return result
 
-    def in_place(self, value: Value) -> Operand:
-        """For an instruction that takes any tensor."""
-        return self.arrays.get(value.name, value)
+    def operand(self, arg: Any) -> Operand:
+        """Of a value, a number or an array, wherever it is."""
+        if isinstance(arg, Value):
+            return self.places.get(arg.name, arg)
+        return arg if isinstance(arg, Array) else Array.constant(arg)
 
     def array(self, arg: Any) -> Array:
-        """Of a value or a number."""
-        if not isinstance(arg, Value):
-            with np.errstate(over="ignore"):
-                self._constants.append(np.array(self.number(arg), np.float32))
-            return self._constants[-1]
-        if arg.name not in self.arrays:
-            self.arrays[arg.name] = self.compute("copy", self.shape(arg), arg)
-        return self.arrays[arg.name]
+        found = self.operand(arg)
+        if isinstance(found, Value):
+            found = self.places[arg.name] = self.compute("copy", found.shape, found)
+        return found
 
-    def dense(self, arg: Any, shape: Sequence[int] | None = None) -> Array:
-        """Of a value, a number or an array, broadcast to `shape`."""
-        array = arg if isinstance(arg, np.ndarray) else self.array(arg)
-        if shape is not None and array.shape != tuple(shape):
-            array = np.broadcast_to(array, shape)
-        return array if array.flags.c_contiguous else self.compute("copy", array.shape, array)
+    def dense(self, arg: Any) -> Array:
+        array = self.array(arg)
+        return array if array.is_dense else self.compute("copy", array.shape, array)
 
-    def homes(self) -> dict[int, Array]:
-        """For each array that owns memory, by its id, the one whose memory it uses. Few are live at once."""
-        used = [
-            {id(owner(each)): owner(each) for each in step.operands if isinstance(each, np.ndarray)}
-            for step in self.steps
-        ]
-        last_use = {key: index for index, owners in enumerate(used) for key in owners}
-        homes = {id(each): each for each in self._constants}
-        last_use |= dict.fromkeys(homes, -1)
-        free: dict[int, list[Array]] = defaultdict(list)
-        for index, owners in enumerate(used):
-            for key, array in owners.items():
-                if key not in homes:
-                    homes[key] = free[array.size].pop() if free[array.size] else array
-            for key, array in owners.items():
-                if last_use[key] == index:
-                    free[array.size].append(homes[key])
-        return homes
+    def give_out(self, value: Value) -> None:
+        self.emit("copy", value, self.places[value.name])
+
+    def skip_last_copies(self) -> None:
+        """A step whose result is only given out writes there at once."""
+        uses = Counter(buffer for step in self.steps for buffer in step.buffers)
+        makers = {id(step.operands[0]): at for at, step in enumerate(self.steps) if step.name != "all_reduce"}
+        skipped = set()
+        for at, step in enumerate(self.steps):
+            if step.name == "copy" and isinstance(step.operands[0], Value):
+                maker = makers.get(id(step.operands[1]))
+                if maker is not None and uses[step.buffers[0]] == 2:
+                    operands = (step.operands[0], *self.steps[maker].operands[1:])
+                    self.steps[maker] = self.steps[maker]._replace(operands=operands)
+                    skipped.add(at)
+        self.steps = [step for at, step in enumerate(self.steps) if at not in skipped]
+
+    def fetch_while_waiting(self) -> None:
+        """Tells each all-reduce the matrices of the products that follow it."""
+        following: tuple[Operand | None, ...] = ()
+        for at, step in reversed(list(enumerate(self.steps))):
+            if step.name == "product" and isinstance(step.operands[2], Value):
+                following = (step.operands[2], *following[:2])
+            elif step.name == "all_reduce":
+                self.steps[at] = step._replace(operands=(*step.operands, *following))
+
+    def homes(self) -> Mapping[Buffer, Buffer]:
+        """For each buffer, the one whose memory it uses. Few are live at once.
+
+        Buffers can share memory if their sizes are in the same proportion in every call.
+        """
+        used = [step.buffers for step in self.steps]
+        last_use = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
+        firsts: dict[Buffer, Buffer] = {}
+        largest: dict[Buffer, Buffer] = {}  # by the first buffer in a place
+        free: dict[object, list[Buffer]] = defaultdict(list)
+        constants: dict[str, Buffer] = {}
+
+        def place_for(buffer: Buffer) -> Buffer:
+            """The smallest free one that is large enough, or else the largest, which grows."""
+            needed, family = _proportion(buffer.size)
+            rooms = {each: _proportion(largest[each].size)[0] for each in reversed(free[family])}
+            if not rooms:
+                return largest.setdefault(buffer, buffer)
+            found = min(rooms, key=lambda each: (rooms[each] < needed, abs(rooms[each] - needed)))
+            free[family].remove(found)
+            if rooms[found] < needed:
+                largest[found] = buffer
+            return found
+
+        for index, buffers in enumerate(used):
+            for buffer in buffers:
+                if buffer.number is not None:
+                    firsts[buffer] = constants.setdefault(repr(buffer.number), buffer)
+                elif buffer not in firsts:
+                    firsts[buffer] = place_for(buffer)
+            for buffer in buffers:
+                if last_use[buffer] == index and buffer.number is None:
+                    free[_proportion(buffer.size)[1]].append(firsts[buffer])
+        return {buffer: largest.get(first, first) for buffer, first in firsts.items()}
 
 
-def owner(array: Array) -> Array:
-    base: Any = array.base
-    return array if base is None else owner(base)
+@functools.lru_cache(maxsize=1 << 10)
+def _proportion(size: Size) -> tuple[int, object]:
+    """Its constant factor, and the others."""
+    coefficient, factors = factorize(size)
+    return coefficient, frozenset(factors.items())

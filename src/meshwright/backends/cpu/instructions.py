@@ -7,14 +7,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
+from torch import Tensor
 
-from meshwright.backends.cpu.abi import DIMS, DTYPES
-from meshwright.backends.cpu.assembler import Array, Assembler, Growth
-from meshwright.sharding.op import Op, Value
-from meshwright.sharding.sizes import Expr, Symbol
+from meshwright.backends import paged_attention
+from meshwright.backends.cpu.abi import DIMS
+from meshwright.backends.cpu.arrays import Array
+from meshwright.backends.cpu.assembler import Assembler, Growth, Operand
+from meshwright.backends.cpu.products import PRODUCTS, rows_for_library
+from meshwright.backends.fusion.torch_operators import ROTATE
+from meshwright.lowering.codegen import register_intrinsic
+from meshwright.sharding.op import Op, Value, from_name
+from meshwright.sharding.sizes import Expr, Shape, Size, Symbol, apply
 
-Record = Callable[[Assembler, Op], Array | Sequence[Array]]
+Record = Callable[[Assembler, Op], Operand | Sequence[Operand]]
+NARROWED = register_intrinsic("narrowed", Tensor.to)
+"""A cast to a narrower float that the interpreter may leave out."""
 
 
 @dataclass(frozen=True)
@@ -22,54 +29,35 @@ class Native:
     record: Record
     accepts: Callable[[Op], object]
     effect: Literal["moves", "exact", "rounds"]
-    """It only moves elements; or it computes torch's very bits; or it rounds differently on the way."""
-    large: tuple[str, ...]
-    """The arguments that it reads in place, and that may so have any size."""
+    """It only moves elements; or in float32 it computes torch's very bits; or it rounds differently."""
+    indices: tuple[str, ...]
+    """The arguments that may hold whole numbers or booleans."""
 
 
 OPERATORS: dict[str, Native] = {}
-PRODUCTS = {
-    "aten.linear.default": ("input", "weight", "bias"),
-    "aten.addmm.default": ("mat1", "mat2", "self"),
-    "aten.mm.default": ("self", "mat2", ""),
-    "aten.matmul.default": ("self", "other", ""),
-}
-"""The names of the rows, the matrix and the bias."""
 
 
 def record(code: Assembler, op: Op) -> None:
-    native = OPERATORS[op.target]
-    arrays = native.record(code, op)
-    for value, array in zip(op.outputs, [arrays] if isinstance(arrays, np.ndarray) else arrays, strict=False):
+    places = OPERATORS[op.target].record(code, op)
+    for value, place in zip(op.outputs, [places] if isinstance(places, Operand) else places, strict=False):
         if isinstance(value, Value):
-            assert array.shape == code.shape(value), f"{op.target} gives {array.shape} for {value}"
-            if value.dtype == "bfloat16" and native.effect != "moves":
-                array = code.compute("round_to_bfloat16", array.shape, array)
-            code.arrays[value.name] = array
+            code.places[value.name] = place
 
 
 def _native(
-    targets: str, effect: Any, accepts: Callable[[Op], object] = bool, large: tuple[str, ...] = ()
+    targets: str, effect: Any, accepts: Callable[[Op], object] = bool, indices: str = ""
 ) -> Callable[[Record], Record]:
     def register(function: Record) -> Record:
         for target in targets.split():
-            name = target if target.startswith(("local.", "group.")) else f"aten.{target}"
-            OPERATORS[name] = Native(function, accepts, effect, large)
+            name = target if target.startswith(("local.", "group.", "meshwright.")) else f"aten.{target}"
+            OPERATORS[name] = Native(function, accepts, effect, tuple(indices.split()))
         return function
 
     return register
 
 
-def _map(code: Assembler, name: str, shape: Sequence[int], *args: Any) -> Array:
-    return code.compute(name, shape, *(code.dense(arg, shape) for arg in args))
-
-
-def _along(array: Array, dim: int, *bounds: int | None) -> Array:
-    return array[(slice(None),) * (dim % array.ndim) + (slice(*bounds),)]
-
-
-def _has_one_dtype(op: Op) -> bool:
-    return len({value.dtype for value in op.tensors}) == 1
+def _are_fixed(*sizes: object) -> bool:
+    return all(isinstance(size, int) for size in sizes)
 
 
 # Views and copies
@@ -77,119 +65,122 @@ def _has_one_dtype(op: Op) -> bool:
 
 @_native("reshape.default alias.default clone.default contiguous.default", "moves")
 def _reshape(code: Assembler, op: Op) -> Array:
-    return code.dense(op.inputs[0]).reshape(code.shape(op.results[0]))
+    return code.dense(op.inputs[0]).reshaped(op.results[0].shape)
 
 
 @_native("permute.default", "moves")
 def _permute(code: Assembler, op: Op) -> Array:
-    return code.array(op.inputs[0]).transpose(op.get("dims"))
+    return code.array(op.inputs[0]).permuted(op.get("dims"))
 
 
 @_native("expand.default", "moves")
 def _expand(code: Assembler, op: Op) -> Array:
-    return np.broadcast_to(code.array(op.inputs[0]), code.shape(op.results[0]))
+    return code.array(op.inputs[0]).expanded(op.results[0].shape)
 
 
-@_native("narrow.default", "moves")
-def _narrow(code: Assembler, op: Op) -> Array:
-    array, dim = code.array(op.inputs[0]), op.get("dim")
-    start = code.number(op.get("start")) % array.shape[dim]
-    return _along(array, dim, start, start + code.number(op.get("length")))
+def _from_the_front(index: Size, size: Size) -> Size:
+    if isinstance(index, int):
+        return apply("max", 0, apply("add", size, index)) if index < 0 else index
+    return apply("where", apply("lt", index, 0), apply("max", 0, apply("add", size, index)), index)
 
 
-@_native("slice.Tensor", "moves")
+@_native("narrow.default slice.Tensor", "moves")
 def _slice(code: Assembler, op: Op) -> Array:
-    bounds = (code.number(op.get(name)) for name in ("start", "end", "step"))
-    return _along(code.array(op.inputs[0]), op.get("dim", 0), *bounds)
+    array, dim = code.array(op.inputs[0]), op.get("dim", 0)
+    start = _from_the_front(op.get("start", 0), array.shape[dim])
+    return array.narrowed(dim, start, op.results[0].shape[dim], op.get("step", 1))
+
+
+def _parts(array: Array, dim: int, sizes: Sequence[Size]) -> list[Array]:
+    return [array.narrowed(dim, apply("add", 0, *sizes[:at]), size) for at, size in enumerate(sizes)]
 
 
 @_native("split_with_sizes.default", "moves")
 def _split(code: Assembler, op: Op) -> list[Array]:
-    ends = np.cumsum([code.number(size) for size in op.get("split_sizes")])
-    return np.split(code.array(op.inputs[0]), ends[:-1], op.get("dim", 0))
+    return _parts(code.array(op.inputs[0]), op.get("dim", 0), op.get("split_sizes"))
 
 
-def _joined(code: Assembler, shape: Sequence[int], parts: Sequence[Array], dim: int) -> Array:
-    result, start = np.empty(shape, np.float32), 0
-    for part in parts:
-        code.emit("copy", _along(result, dim, start, start + part.shape[dim]), part)
-        start += part.shape[dim]
+def _joined(code: Assembler, shape: Shape, parts: Sequence[Operand], dim: int) -> Array:
+    result = Array.empty(shape)
+    for target, part in zip(_parts(result, dim, [each.shape[dim] for each in parts]), parts, strict=True):
+        code.emit("copy", target, part)
     return result
 
 
-@_native("cat.default", "moves")
+@_native("cat.default", "moves", lambda op: len({value.ndim for value in op.tensors}) == 1)
 def _cat(code: Assembler, op: Op) -> Array:
-    return _joined(code, code.shape(op.results[0]), list(map(code.array, op.inputs)), op.get("dim", 0))
+    return _joined(code, op.results[0].shape, list(map(code.operand, op.inputs)), op.get("dim", 0))
 
 
 @_native("roll.default", "moves", lambda op: len(op.get("dims", ())) == 1 and op.inputs[0].ndim)
 def _roll(code: Assembler, op: Op) -> Array:
     array, [dim], [shift] = code.array(op.inputs[0]), op.get("dims"), op.get("shifts")
-    head, tail = np.split(array, [-code.number(shift) % array.shape[dim]], dim)
+    moved = apply("mod", shift, apply("max", 1, array.shape[dim]))
+    head, tail = _parts(array, dim, [apply("add", array.shape[dim], apply("mul", -1, moved)), moved])
     return _joined(code, array.shape, [tail, head], dim)
 
 
-@_native("local.nothing", "moves")
-def _zeros(code: Assembler, op: Op) -> Array:
-    return np.broadcast_to(code.array(0), code.shape(op.results[0]))
-
-
-@_native("local.append", "moves", large=("old",))
+@_native("local.append", "moves")
 def _append(code: Assembler, op: Op) -> list[Array]:
-    new, (result,) = code.array(op.get("new")), op.results
+    new, (result,) = code.operand(op.get("new")), op.results
     dim = op.get("dim") % new.ndim
     code.growths.append(Growth(result, op.get("old"), new.shape[dim], dim))
-    code.emit("append", result, new, number=DIMS - new.ndim + dim)
+    code.emit("append", result, new, numbers=[DIMS - new.ndim + dim])
     return []
+
+
+@_native(NARROWED, "moves")
+def _same(code: Assembler, op: Op) -> Operand:
+    return code.operand(op.inputs[0])
 
 
 # Element by element
 
 
 @_native("to.dtype", "exact")
-def _cast(code: Assembler, op: Op) -> Array:
-    return code.dense(op.inputs[0])
+def _cast(code: Assembler, op: Op) -> Operand:
+    """The model may want the rounding of its own casts."""
+    (source,), (result,) = op.inputs, op.results
+    if result.dtype == "float32":
+        return code.operand(source)
+    return code.compute(f"round_to_{result.dtype}", result.shape, source)
 
 
 def _is_plain_arithmetic(op: Op) -> bool:
-    """torch has rules of its own for a bfloat16 result with a wider operand."""
-    is_wide = op.results[0].dtype == "float32"
-    numbers = int | float | Symbol | Expr
-    return (
-        list(op.args) == ["self", "other"]
-        and isinstance(op.get("other"), Value | numbers)
-        and (is_wide or (_has_one_dtype(op) and op.inputs[0].ndim > 0 and op.inputs[-1].ndim > 0))
-    )
+    is_number = isinstance(op.get("other"), Value | int | float | Symbol | Expr)
+    return list(op.args) == ["self", "other"] and is_number
 
 
 @_native("add.Tensor sub.Tensor mul.Tensor", "exact", _is_plain_arithmetic)
 @_native("div.Tensor", "rounds", _is_plain_arithmetic)
 def _arithmetic(code: Assembler, op: Op) -> Array:
-    name, other = op.kind.removeprefix("aten."), op.get("other")
-    if name in ("add", "sub") and op.results[0].dtype == "bfloat16" and not isinstance(other, Value):
-        other = _map(code, "round_to_bfloat16", (), other)
-    return _map(code, name, code.shape(op.results[0]), op.get("self"), other)
+    return code.compute(op.kind.removeprefix("aten."), op.results[0].shape, op.get("self"), op.get("other"))
 
 
 @_native("neg.default relu.default", "exact")
-@_native("silu.default sigmoid.default tanh.default gelu.default", "rounds")
+@_native("silu.default sigmoid.default tanh.default gelu.default sin.default cos.default", "rounds")
 def _unary(code: Assembler, op: Op) -> Array:
     name = op.kind.removeprefix("aten.") + "_tanh" * (op.get("approximate") == "tanh")
-    return _map(code, name, code.shape(op.results[0]), op.inputs[0])
+    return code.compute(name, op.results[0].shape, op.inputs[0])
 
 
 @_native("pow.Tensor_Scalar", "rounds", lambda op: op.get("exponent") in (2, 3))
-def _power(code: Assembler, op: Op) -> Array:
-    base = result = code.dense(op.inputs[0])
+def _power(code: Assembler, op: Op) -> Operand:
+    base = result = code.operand(op.inputs[0])
     for _ in range(int(op.get("exponent")) - 1):
-        result = _map(code, "mul", base.shape, result, base)
+        result = code.compute("mul", base.shape, result, base)
     return result
 
 
-@_native("addcmul.default", "rounds", lambda op: op.get("value", 1) == 1 and _has_one_dtype(op))
+@_native("addcmul.default", "rounds", lambda op: op.get("value", 1) == 1)
 def _addcmul(code: Assembler, op: Op) -> Array:
-    shape = code.shape(op.results[0])
-    return _map(code, "add", shape, op.inputs[0], _map(code, "mul", shape, *op.inputs[1:]))
+    shape = op.results[0].shape
+    return code.compute("add", shape, op.inputs[0], code.compute("mul", shape, *op.inputs[1:]))
+
+
+@_native(ROTATE, "exact")
+def _rotate(code: Assembler, op: Op) -> Array:
+    return code.compute("rotate", op.results[0].shape, *op.inputs)
 
 
 # Rows
@@ -197,33 +188,51 @@ def _addcmul(code: Assembler, op: Op) -> Array:
 
 def _norms_rows(op: Op) -> bool:
     has_epsilon = isinstance(op.get("eps"), float) or (op.kind == "aten.layer_norm" and "eps" not in op.args)
-    return has_epsilon and len(op.get("normalized_shape", (1,))) == 1
+    return has_epsilon and len(op.get("normalized_shape")) == 1
 
 
-@_native("layer_norm.default rms_norm.default local.row_norm", "rounds", _norms_rows)
+@_native("layer_norm.default rms_norm.default", "rounds", _norms_rows)
 def _norm(code: Assembler, op: Op) -> Array:
-    name, rows = "layer_norm" if op.kind == "aten.layer_norm" else "rms_norm", code.dense(op.inputs[0])
-    result = code.compute(name, rows.shape, rows, number=op.get("eps", 1e-5))
-    for step, argument in (("mul", "weight"), ("add", "bias")):
-        if op.get(argument):
-            result = _map(code, step, rows.shape, result, op.get(argument))
-    return result
+    name, inputs = op.kind.removeprefix("aten."), map(op.get, ("input", "weight", "bias"))
+    return code.compute(name, op.results[0].shape, *inputs, numbers=[op.get("eps", 1e-5)])
+
+
+def _is_plain_lookup(op: Op) -> bool:
+    table, ids = op.inputs
+    return (
+        table.ndim == 2
+        and ids.dtype != "bool"
+        and _are_fixed(*table.shape, op.get("start", 0), op.get("rows", 0))
+    )
+
+
+@_native("embedding.default local.lookup", "moves", _is_plain_lookup, indices="indices ids")
+def _lookup(code: Assembler, op: Op) -> Array:
+    numbers = op.get("start", 0), op.get("rows", op.inputs[0].shape[0])
+    return code.compute("lookup", op.results[0].shape, *op.inputs, numbers=numbers)
 
 
 def _is_plain_product(op: Op) -> bool:
-    matrix = op.get(PRODUCTS[op.target][1])
-    is_fixed = all(isinstance(size, int) for size in matrix.shape)
-    return matrix.ndim == 2 and is_fixed and op.get("alpha", 1) == op.get("beta", 1) == 1
+    _, matrix, bias = map(op.get, PRODUCTS[op.target])
+    return (
+        matrix.ndim == 2
+        and _are_fixed(*matrix.shape)
+        and (bias is None or all(size == 1 for size in bias.shape[:-1]))
+        and op.get("alpha", 1) == op.get("beta", 1) == 1
+    )
 
 
-@_native("linear.default", "rounds", _is_plain_product, ("weight",))
-@_native("addmm.default mm.default", "rounds", _is_plain_product, ("mat2",))
-@_native("matmul.default", "rounds", _is_plain_product, ("other",))
+@_native("linear.default addmm.default mm.default matmul.default", "rounds", _is_plain_product)
 def _product(code: Assembler, op: Op) -> Array:
     rows, matrix, bias = map(op.get, PRODUCTS[op.target])
-    shape, summed = code.shape(op.results[0]), DIMS - (1 if op.kind == "aten.linear" else 2)
-    result = code.compute("product", shape, code.dense(rows), code.in_place(matrix), number=summed)
-    return _map(code, "add", shape, result, bias) if bias else result
+    summed = DIMS - (1 if op.kind == "aten.linear" else 2)
+    numbers = summed, rows_for_library(from_name(matrix.dtype), math.prod(matrix.shape))
+    return code.compute("product", op.results[0].shape, code.dense(rows), matrix, bias, numbers=numbers)
+
+
+def _has_groups_of_heads(heads: Size, key_heads: Size, value_heads: Size) -> bool:
+    sizes: Any = heads, key_heads
+    return _are_fixed(*sizes) and key_heads == value_heads and sizes[0] % sizes[1] == 0
 
 
 def _is_plain_attention(op: Op) -> bool:
@@ -231,22 +240,38 @@ def _is_plain_attention(op: Op) -> bool:
     return (
         query.ndim == key.ndim == value.ndim == 4
         and query.shape[0] == key.shape[0] == value.shape[0]
-        and all(isinstance(size, int) for each in (query, key, value) for size in each.shape[1::2])
-        and query.shape[1] % key.shape[1] == query.shape[1] % value.shape[1] == 0
-        and not (op.get("is_causal") or op.get("dropout_p"))
+        and _has_groups_of_heads(query.shape[1], key.shape[1], value.shape[1])
+        and _are_fixed(query.shape[3], value.shape[3])
+        and isinstance(op.get("is_causal", 0), int)
+        and not op.get("dropout_p")
         and isinstance(op.get("scale", 1.0), int | float)
     )
 
 
-@_native("scaled_dot_product_attention.default", "rounds", _is_plain_attention, ("key", "value", "attn_mask"))
+@_native("scaled_dot_product_attention.default", "rounds", _is_plain_attention, indices="attn_mask")
 def _attention(code: Assembler, op: Op) -> Array:
-    query, *others = code.dense(op.get("query")), *map(code.in_place, op.inputs[1:])
-    scale = op.get("scale", 1 / math.sqrt(query.shape[-1]))
-    return code.compute("attention", code.shape(op.results[0]), query, *others, number=scale)
+    samples, heads, places, depth = op.results[0].shape
+    result = Array.empty((samples, places, heads, depth)).permuted((0, 2, 1, 3))  # as models go on to want it
+    numbers = op.get("scale", 1 / math.sqrt(op.get("query").shape[3])), op.get("is_causal", 0)
+    code.emit("attention", result, *map(code.operand, op.inputs), numbers=numbers)
+    return result
 
 
-@_native("group.all_reduce", "exact")
+_PAGED_INDICES = "page_table slots starts positions requests"
+
+
+@_native(
+    paged_attention.TARGET,
+    "rounds",
+    lambda op: _has_groups_of_heads(*(each.shape[1] for each in op.inputs[:3])),
+    indices=_PAGED_INDICES,
+)
+def _paged_attention(code: Assembler, op: Op) -> Array:
+    inputs = map(op.get, f"query key value key_pages value_pages {_PAGED_INDICES} sinks".split())
+    numbers = op.get("scale"), op.get("softcap", 0)
+    return code.compute("paged_attention", op.results[0].shape, *inputs, numbers=numbers)
+
+
+@_native("group.all_reduce", "rounds", lambda op: op.inputs[0].dtype == "float32")
 def _all_reduce(code: Assembler, op: Op) -> Array:
-    term, dtype, axis = code.dense(op.inputs[0]), DTYPES[op.inputs[0].dtype], op.get("axis")
-    code.emit("all_reduce", None, term, number=dtype, axis=axis)
-    return code.compute("add_slots", term.shape, number=dtype, axis=axis)
+    return code.compute("all_reduce", op.results[0].shape, code.dense(op.inputs[0]), axis=op.get("axis"))

@@ -5,21 +5,34 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import platform
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from meshwright.backends.cpu import abi
+from meshwright.devices import host
 from meshwright.support import cache
 
 _SOURCES = sorted(Path(__file__).with_name("c").glob("*.[ch]"))
 _ROUNDING = ("-fno-fast-math", "-ffp-contract=off")
-_FLAGS = ("-O2", "-ftree-vectorize", *_ROUNDING, "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+FLAGS = (
+    "-O2",
+    "-ftree-vectorize",
+    *_ROUNDING,
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fopenmp",
+    "-fPIC",
+)
 _COMPILE_SECONDS = 120
+_PROCESSOR_FACTS = ("vendor_id", "model", "flags", "features", "cpu part", "isa", "cpu\t")
 
 
 def library() -> ctypes.CDLL | None:
@@ -30,16 +43,30 @@ def library() -> ctypes.CDLL | None:
 
 
 @functools.cache
+def processor() -> frozenset[str]:
+    """The words in which Linux names its maker, its model and its extensions."""
+    lines = host.read_text(Path("/proc/cpuinfo")).partition("\n\n")[0].splitlines()
+    facts = (line.partition(":")[2] for line in lines if line.lower().startswith(_PROCESSOR_FACTS))
+    return frozenset(" ".join(facts).split())
+
+
+def has_kernels_for(dtypes: Collection[str]) -> bool:
+    """Some old processors have no instructions to convert float16."""
+    found = library()
+    return found is not None and ("float16" not in dtypes or bool(found.mw_has_float16()))
+
+
+@functools.cache
 def _library(compiler: str) -> ctypes.CDLL | None:
     try:
         command = shlex.split(compiler) or ["cc"]
         if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
             command.append("-march=native")
-        return _load([*command, *_FLAGS]) if shutil.which(command[0]) else None
+        return _load([*command, *FLAGS]) if shutil.which(command[0]) else None
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         said = (getattr(error, "stderr", None) or "").strip().partition("\n")[0] or error
         warnings.warn(
-            f"{compiler} cannot build the CPU kernels ({said}), so decoding is slower. Set CC to a C "
+            f"{compiler} cannot build the CPU kernels ({said}), so models run more slowly. Set CC to a C "
             "compiler with OpenMP, or MESHWRIGHT_NATIVE=0 to do without.",
             stacklevel=1,
         )
@@ -47,29 +74,37 @@ def _library(compiler: str) -> ctypes.CDLL | None:
 
 
 def _load(command: list[str]) -> ctypes.CDLL:
-    # The macros name the compiler's version and the processor's extensions: hosts may share a cache.
-    macros = sorted(_run([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines())
+    compiler = os.stat(shutil.which(command[0]) or command[0])
+    where = (
+        compiler.st_size,
+        compiler.st_mtime_ns,
+        platform.libc_ver(),
+        sorted(processor()),
+    )  # hosts may share a cache
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "native.so")
-        with cache.entry(
-            "native", repr((command, macros, [each.read_bytes() for each in _SOURCES]))
-        ) as entry:
+        with cache.entry("native", repr((command, where, [each.read_bytes() for each in _SOURCES]))) as entry:
             if stored := entry.read():
                 path.write_bytes(stored)
             else:
-                _run(
-                    [
-                        *command,
-                        *(str(each) for each in _SOURCES if each.suffix == ".c"),
-                        "-o",
-                        str(path),
-                        "-lm",
-                    ]
-                )
+                objects = compiled(command, path.parent)
+                _run([*command, "-shared", "-Wl,-Bsymbolic", *objects, "-o", str(path), "-lm"])
                 entry.write(path.read_bytes())
         loaded = ctypes.CDLL(str(path))
     abi.declare(loaded)
     return loaded
+
+
+def compiled(command: list[str], folder: Path) -> list[str]:
+    """The object files. They are made side by side, the largest first."""
+    sources = sorted(
+        (each for each in _SOURCES if each.suffix == ".c"), key=lambda each: -each.stat().st_size
+    )
+    objects = [str(folder / f"{each.stem}.o") for each in sources]
+    commands = [[*command, "-c", str(each), "-o", to] for each, to in zip(sources, objects, strict=True)]
+    with ThreadPoolExecutor(len(host.allowed_cpus())) as pool:
+        list(pool.map(_run, commands))
+    return objects
 
 
 def _run(command: list[str]) -> str:

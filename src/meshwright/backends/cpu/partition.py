@@ -1,136 +1,162 @@
 """Finds the runs of operators that the C interpreter takes.
 
-Whether an operator rounds as the interpreter does or as torch does depends on it alone, never on its
-neighbours, which differ between ranks. So ranks that compute the same value get the same bits.
+Whether an operator is interpreted depends on it and on where its inputs come from, never on its neighbours,
+which differ between ranks. A narrow float that the interpreter makes keeps all 32 bits for every interpreted
+operator that reads it, even in a later run. So ranks that compute the same value get the same bits.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from meshwright.backends.cpu.abi import DIMS, SharedSegment
-from meshwright.backends.cpu.instructions import OPERATORS, PRODUCTS
-from meshwright.backends.cpu.interpreter import MOST_ROWS, Interpreter
+from meshwright.backends.cpu.instructions import NARROWED, OPERATORS
+from meshwright.backends.cpu.interpretable import Segments, left_to_torch, written_in
+from meshwright.backends.cpu.interpreter import Interpreter
+from meshwright.backends.cpu.products import PRODUCTS
+from meshwright.backends.cpu.rounding import (
+    NARROW,
+    cast,
+    keeps_all_bits,
+    read_by_torch,
+    wide,
+    with_rounded,
+    with_wide_sums,
+)
 from meshwright.backends.cpu.topk_head import Head, head_of
+from meshwright.backends.fusion.chains import is_view
+from meshwright.backends.fusion.torch_operators import fused
 from meshwright.capture.graph import Graph
 from meshwright.lowering.rank_graph import RankGraph, nested
-from meshwright.sharding.op import Items, Op, Value, resolve
-from meshwright.sharding.sizes import Symbol, evaluate, symbols
+from meshwright.sharding.op import Items, Op, Value
+from meshwright.sharding.sizes import Symbol, symbols
 
 _MOST_ELEMENTS = 1 << 15
-"""For one sample. On more, an operator's own work outweighs the call, and torch may have threads for it."""
+"""For one sample. On more, an operator outweighs its call, and its result is worth freeing early."""
 _FEWEST_EXACT = 8
 """Fewer operators than this cost less than handing their tensors over."""
+_LOOKUPS = ("aten.embedding.default", "local.lookup")
 
 
-def suits(graph: Graph) -> bool:
-    """Whether most of its matrix products have one row for each sample, as in a step of decoding."""
-    products = [op for op in graph.ops if op.target in PRODUCTS and OPERATORS[op.target].accepts(op)]
-    single = sum(_has_one_row(op, graph.batch) for op in products)
-    return 2 * single > len(products) and not (graph.train or graph.written)
-
-
-def interpreted(graph: RankGraph, whole: Graph, segments: Sequence[SharedSegment | None]) -> RankGraph:
-    """`graph` is a rank's part of `whole`. `segments` has an entry for each axis whose ranks share memory."""
+def interpreted(graph: RankGraph, whole: Graph, segments: Segments) -> RankGraph:
+    """`graph` is a rank's part of `whole`."""
+    graph = with_wide_sums(graph, segments)
+    graph = fused(graph, interpreted_except=written_in(graph, whole.written))
     returned = [each for index, each in enumerate(graph.outputs) if index not in whole.kept]
-    head = head_of(graph, returned[0]) if len(returned) == 1 and isinstance(returned[0], Value) else None
-    batch = whole.batch
-    last_use = {value.name: index for index, op in enumerate(graph.ops) for value in op.inputs}
-    last_use |= {output.name: len(graph.ops) for output in graph.outputs if isinstance(output, Value)}
-    ops: list[Op] = []
-    run: list[Op] = []
-    views: list[Op] = []  # of the run's results: they wait for its end
-    made: set[str] = set()
-    viewed: set[str] = set()
-
-    def end_run(index: int) -> None:
-        if len(run) < _FEWEST_EXACT and all(OPERATORS[op.target].effect != "rounds" for op in run):
-            ops.extend(run)
-        else:
-            wanted = {value.name for op in views for value in op.inputs}
-            results = [
-                v for op in run for v in op.results if last_use.get(v.name, 0) >= index or v.name in wanted
-            ]
-            ops.append(_delegated(list(run), results, batch, segments, run == [head]))
-        ops.extend(views)
-        for each in (run, views, made, viewed):
-            each.clear()
-
+    head = None
+    if len(returned) == 1 and isinstance(returned[0], Value) and _is_decoding(whole):
+        head = head_of(graph, returned[0])
+    graph = with_rounded(graph, read_by_torch(whole), head)
+    partition = _Partition(graph, segments, left_to_torch(graph, whole, segments), head, whole.batch)
     for index, op in enumerate(graph.ops):
+        partition.add(index, op)
+    partition.end_run(len(graph.ops))
+    return RankGraph(graph.inputs, partition.ops, graph.outputs)
+
+
+class _Partition:
+    def __init__(
+        self,
+        graph: RankGraph,
+        segments: Segments,
+        left: Collection[int],
+        head: Op | None,
+        batch: Symbol | None,
+    ) -> None:
+        self.ops: list[Op] = []
+        self._segments, self._head, self._batch = segments, head, batch
+        self._run: list[Op] = []
+        self._views: list[Op] = []  # of the run's results: they wait for its end
+        self._made: set[str] = set()
+        self._viewed: set[str] = set()
+        self._native: set[int] = set()
+        self._wide: set[str] = set()
+        self._classify(graph.ops, left)
+        self._last_use: dict[str, int] = {}
+        self._last_wide_use: dict[str, int] = {}
+        for index, op in enumerate(graph.ops):
+            for value in op.inputs:
+                is_wide = index in self._native and value.name in self._wide
+                (self._last_wide_use if is_wide else self._last_use)[value.name] = index
+        self._last_use |= {each.name: len(graph.ops) for each in graph.outputs if isinstance(each, Value)}
+
+    def _classify(self, ops: Sequence[Op], left: Collection[int]) -> None:
+        """What torch does as well is interpreted only if it is small, or an input was made here."""
+        inside: set[str] = set()
+        for index, op in enumerate(ops):
+            inputs = {value.name for value in op.inputs}
+            if id(op) in left:
+                continue
+            effect = OPERATORS[op.target].effect
+            is_small = effect == "exact" and _is_small(op.results[0], self._batch)
+            if not (effect == "rounds" or is_small or op.target in _LOOKUPS or inputs & inside):
+                continue
+            self._native.add(index)
+            if op is self._head or op.target == "local.append":  # their results are torch's tensors
+                continue
+            inside.update(value.name for value in op.results)
+            if keeps_all_bits(op) or (effect == "moves" and not self._wide.isdisjoint(inputs)):
+                self._wide.update(value.name for value in op.results if value.dtype in NARROW)
+
+    def add(self, index: int, op: Op) -> None:
         inputs, results = ({value.name for value in each} for each in (op.inputs, op.results))
-        is_view = op.is_torchs and resolve(op.target).is_view and op.kind != "aten.to"
-        can_move = not (op.has_side_effects or op.gives_size)
-        if _is_native(op, batch, segments):
-            if inputs & viewed or op is head or (run and run[-1] is head):
-                end_run(index)
-            run.append(op)
-            made |= results
-        elif can_move and is_view and inputs & (made | viewed):
-            views.append(op)
-            viewed |= results
+        can_move = not (op.has_side_effects or op.gives_size or op.target.startswith("group."))
+        is_dependent = not (inputs.isdisjoint(self._made) and inputs.isdisjoint(self._viewed))
+        if index in self._native:
+            if inputs & self._viewed or op is self._head or (self._run and self._run[-1] is self._head):
+                self.end_run(index)
+            self._run.append(op)
+            self._made |= results
+        elif can_move and is_dependent and is_view(op):
+            self._views.append(op)
+            self._viewed |= results
         else:
-            # What runs ahead of its turn keeps its results for longer, so they must be small.
-            is_light = is_view or all(_is_small(value, batch) for value in op.results)
-            if not (can_move and is_light) or inputs & (made | viewed):
-                end_run(index)
-            ops.append(op)
-    end_run(len(graph.ops))
-    return RankGraph(graph.inputs, ops, graph.outputs)
+            is_light = is_view(op) or all(_is_small(value, self._batch) for value in op.results)
+            if is_dependent or not (can_move and is_light):
+                self.end_run(index)
+            self.ops.append(op)
 
-
-def _delegated(
-    run: list[Op],
-    results: list[Value],
-    batch: Symbol | None,
-    segments: Sequence[SharedSegment | None],
-    is_head: bool,
-) -> Op:
-    op = nested("local.delegated", run, results)
-    given = (*dict.fromkeys(filter(None, (batch, *op.get("sizes")))),)
-    interpreter: Any = Interpreter(op.get("body"), given, batch, segments)
-    return op.with_args(given=Items(given), to=Head(run[0], interpreter) if is_head else interpreter)  # type: ignore[arg-type]
-
-
-def _is_native(op: Op, batch: Symbol | None, segments: Sequence[SharedSegment | None]) -> bool:
-    native = OPERATORS.get(op.target)
-    if native is None or op.needs or op.gives_size:
-        return False
-    if segments[op.get("axis")] is None if op.target == "group.all_reduce" else op.has_side_effects:
-        return False
-    copied = op.replace(args={name: arg for name, arg in op.args.items() if name not in native.large})
-    return bool(
-        all(value.ndim <= DIMS and 0 not in value.shape for value in op.tensors)
-        and all(
-            v.dtype in ("float32", "bfloat16") or (v.dtype, v) == ("bool", op.get("attn_mask"))
-            for v in op.tensors
+    def end_run(self, index: int) -> None:
+        run = self._run
+        is_exact = all(
+            OPERATORS[op.target].effect != "rounds" and all(each.dtype == "float32" for each in op.tensors)
+            for op in run
         )
-        and all(_is_small(value, batch) for value in (copied.inputs if native.large else op.tensors))
-        and all(symbol == batch for leaf in op.leaves() for symbol in symbols(leaf))
-        and native.accepts(op)
-        and (op.target not in PRODUCTS or _has_one_row(op, batch))
-    )
+        self.ops += run if is_exact and len(run) < _FEWEST_EXACT else [self._delegated(index)]
+        self.ops += self._views
+        self._run, self._views, self._made, self._viewed = [], [], set(), set()
+
+    def _delegated(self, end: int) -> Op:
+        run, wanted = self._run, {value.name for op in self._views for value in op.inputs}
+        inputs = dict.fromkeys(value for op in run for value in op.inputs)
+        given = [value for value in inputs if value.name in self._wide and value.name not in self._made]
+        made = [value for op in run for value in op.results]
+        passed_on = [value for value in made if self._last_wide_use.get(value.name, -1) >= end]
+        results = [v for v in made if self._last_use.get(v.name, -1) >= end or v.name in wanted]
+        ops = [
+            *(cast(NARROWED, wide(value), value, run[0]) for value in given),
+            *run,
+            *(cast("aten.to.dtype", value, wide(value), run[-1]) for value in passed_on),
+        ]
+        op = nested("local.delegated", ops, [*results, *map(wide, passed_on)])
+        interpreter = Interpreter(op.get("body"), op.get("sizes"), self._segments)
+        to: Any = Head(run[0], interpreter) if run[0] is self._head else interpreter
+        return op.with_args(given=Items(op.get("sizes")), to=to)
 
 
-def _counts(shape: Sequence[Any], batch: Symbol | None) -> list[int] | None:
-    """The number of elements for a batch of 1, 2 and so on, if no other size matters."""
-    if all(isinstance(size, int) for size in shape):
-        return [math.prod(shape)]
-    if batch is None or any(symbol != batch for size in shape for symbol in symbols(size)):
-        return None
-    batches = range(1, MOST_ROWS + 1)
-    try:
-        return [math.prod(evaluate(size, {batch.number: rows}) for size in shape) for rows in batches]
-    except ZeroDivisionError:  # the graph serves no batch so small, as when rows are merged in fours
-        return None
+def _elements_of_a_sample(shape: Sequence[Any], batch: Symbol | None) -> float:
+    """Infinite if another size than the batch's matters."""
+    if any(symbol != batch for size in shape for symbol in symbols(size)):
+        return math.inf
+    return math.prod(size for size in shape if isinstance(size, int))
 
 
 def _is_small(value: Value, batch: Symbol | None) -> bool:
-    counts = _counts(value.shape, batch)
-    return counts is not None and all(0 < n <= rows * _MOST_ELEMENTS for rows, n in enumerate(counts, 1))
+    return _elements_of_a_sample(value.shape, batch) <= _MOST_ELEMENTS
 
 
-def _has_one_row(product: Op, batch: Symbol | None) -> bool:
-    counts = _counts(product.get(PRODUCTS[product.target][0]).shape[:-1], batch)
-    return counts is not None and all(n <= rows for rows, n in enumerate(counts, 1))
+def _is_decoding(graph: Graph) -> bool:
+    """Whether most of its products have one row for each sample."""
+    rows = [op.get(PRODUCTS[op.target][0]).shape[:-1] for op in graph.ops if op.target in PRODUCTS]
+    return 2 * sum(_elements_of_a_sample(each, graph.batch) == 1 for each in rows) > len(rows)

@@ -17,11 +17,13 @@ import torch
 
 from meshwright import devices, torch_compat
 from meshwright.backends.cpu import abi
-from meshwright.backends.cpu.interpreter import Interpreter, has_memory
+from meshwright.backends.cpu.interpreter import Interpreter
 from meshwright.lowering.rank_graph import RankGraph
-from meshwright.sharding.op import Op, Value, name_of
+from meshwright.sharding.op import Op, Value, from_name
 
 MOST_WANTED = 256
+_MOST_ROWS = 4
+"""With more, the product is bound by arithmetic, of which the copy saves none."""
 _FEWEST_BYTES = 1 << 22
 """A smaller weight is read from the caches."""
 _SPARE_COPIES = 16
@@ -82,13 +84,13 @@ class Head:
     """Stands in for the product that `head_of` found."""
 
     def __init__(self, op: Op, whole: Interpreter) -> None:
-        self._name, self._whole = op.inputs[1].name, whole
+        self._name, self._dtype, self._whole = op.inputs[1].name, from_name(op.results[0].dtype), whole
 
     def __call__(
         self, body: Callable[..., Any], tensors: Sequence[torch.Tensor], given: Sequence[int]
     ) -> Any:
         pruning, (x, *weights) = _current.get(), tensors
-        if pruning is not None and self._whole.handles(given):
+        if pruning is not None and 0 < x.shape[:-1].numel() <= _MOST_ROWS:
             if self._name not in pruning.copies:
                 pruning.copies[self._name] = (
                     _Coarse(self._whole.library, *weights) if _pays(weights[0]) else None
@@ -97,14 +99,14 @@ class Head:
                 logits, computed = coarse.product(x, pruning.wanted)
                 if 4 * computed > logits.numel():  # the bounds are too wide for this model
                     pruning.copies[self._name] = None
-                return [logits]
+                return [logits.to(self._dtype)]
         return self._whole(body, tensors, given)
 
 
 def _pays(weight: torch.Tensor) -> bool:
-    is_plain = has_memory(weight) and weight.is_contiguous()
+    is_plain = abi.has_memory(weight) and weight.is_contiguous()
     has_room = devices.host_memory_available() > _SPARE_COPIES * weight.numel()
-    return is_plain and has_room and weight.dtype in (torch.float32, torch.bfloat16)
+    return is_plain and has_room and weight.dtype in abi.FLOATS
 
 
 def _stamps(weights: Sequence[torch.Tensor]) -> list[object]:
@@ -124,7 +126,7 @@ class _Coarse:
             weight.new_empty(n, dtype=torch.float32),
         ]
         addresses = (None if each is None else each.data_ptr() for each in self._held)
-        self.layout = abi.Coarse(weight.data_ptr(), abi.DTYPES[name_of(weight.dtype)], n, k, k, *addresses)
+        self.layout = abi.Coarse(weight.data_ptr(), abi.DTYPES[weight.dtype], n, k, k, *addresses)
         self._library.mw_coarsen(ctypes.byref(self.layout), torch.get_num_threads())
 
     def serves(self, x: torch.Tensor, weights: Sequence[torch.Tensor]) -> bool:
@@ -132,9 +134,9 @@ class _Coarse:
         return x.shape[-1] == self.layout.k and _stamps(weights) == self._stamps
 
     def product(self, x: torch.Tensor, wanted: int) -> tuple[torch.Tensor, int]:
-        """Also how many of its elements had to be computed."""
+        """In float32. Also how many of its elements had to be computed."""
         rows = x.float().contiguous()
         logits = rows.new_empty((*x.shape[:-1], self.layout.n))
         arguments = (rows.data_ptr(), logits.data_ptr(), rows.numel() // self.layout.k, wanted)
         computed = self._library.mw_topk(ctypes.byref(self.layout), *arguments, torch.get_num_threads())
-        return logits.to(x.dtype), computed
+        return logits, computed

@@ -7,11 +7,15 @@ same value compute it in the same way, and get the same bits.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
+
+from meshwright.backends.fusion.chains import FLOATS
 from meshwright.backends.fusion.patterns import Matcher
 from meshwright.capture.cleanup import without_unused
+from meshwright.lowering.codegen import register_intrinsic
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Items, Op, Value
 
@@ -29,23 +33,33 @@ _GELU = ("mul.Tensor", ("mul.Tensor", "x", 0.5), ("add.Tensor", _TANH, 1))
 _ROTATION = ("add.Tensor", ("mul.Tensor", "x", "cos"), ("mul.Tensor", "turned", "sin"))
 
 
-def fused(graph: RankGraph, reads_numbers: bool = False) -> RankGraph:
+def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
+ROTATE = register_intrinsic("rotate", _rotate)
+
+
+def fused(graph: RankGraph, interpreted_except: Collection[str] | None = None) -> RankGraph:
     """A graph that writes in place stays as it is, since fusing reads some values later.
 
-    With `reads_numbers`, a tensor's value may pass through Python: that needs the CPU, and no gradients.
+    For the CPU's interpreter, `interpreted_except` names the written values, and only their chains stay. That
+    computes in float32 anyway, and has an instruction for rotary embeddings.
     """
-    if any(op.writes for op in graph.ops):
+    if interpreted_except is None and any(op.writes for op in graph.ops):
         return graph
-    fuser = _Fuser({output.name for output in graph.outputs if isinstance(output, Value)}, reads_numbers)
+    fuser = _Fuser({each.name for each in graph.outputs if isinstance(each, Value)}, interpreted_except)
     for op in graph.ops:
         fuser.add(op)
     return RankGraph(graph.inputs, without_unused(fuser.ops, graph.outputs), graph.outputs)
 
 
 class _Fuser:
-    def __init__(self, outputs: set[str], reads_numbers: bool) -> None:
+    def __init__(self, outputs: set[str], interpreted_except: Collection[str] | None) -> None:
         self.ops: list[Op] = []
-        self._outputs, self._reads_numbers = outputs, reads_numbers
+        self._outputs, self._written = outputs, interpreted_except or ()
+        self._is_interpreted = interpreted_except is not None
         self._makers: dict[str, Op] = {}
         self._matcher = Matcher(lambda value: self._makers.get(value.name))
         self._same: dict[str, Value] = {}
@@ -53,6 +67,9 @@ class _Fuser:
 
     def add(self, op: Op) -> None:
         op = op.map_inputs(lambda value: self._same.get(value.name, value))
+        if any(value.name in self._written for value in op.tensors):
+            self.ops.append(op)
+            return
         if isinstance(body := op.get("body"), RankGraph) and op.target != "local.delegated":
             op = op.replace(args={**op.args, "body": fused(body)})
         elif (
@@ -97,13 +114,6 @@ class _Fuser:
             or found["dims"] not in (Items((-1,)), Items((found["x"].ndim - 1,)))
         ):
             return None
-        if (
-            self._reads_numbers
-            and set(found["x"].shape[:-1]) <= {1}
-            and found["x"].shape[-1]
-            and found["eps"] > 0
-        ):
-            return op.replace(target="local.row_norm", args={"row": found["x"], "eps": found["eps"]})
         args = {"input": found["x"], "normalized_shape": Items(found["x"].shape[-1:]), "eps": found["eps"]}
         return op.replace(target="aten.rms_norm.default", args=args)
 
@@ -121,6 +131,8 @@ class _Fuser:
         if not found:
             return None
         x, sin = found["x"], found["sin"]
+        if self._is_interpreted:
+            return op.replace(target=ROTATE, args={name: found[name] for name in ("x", "cos", "sin")})
         half = x.shape[-1] // 2
 
         def emit(target: str, like: Value, suffix: str, /, needs: Any = op.needs, **args: Any) -> Value:
@@ -173,7 +185,7 @@ class _Fuser:
     ) -> dict[str, Any] | None:
         """The names of the pattern, if the chain has one wide dtype and its result has the shape of `x`."""
         result = op.results[0]
-        if result.dtype not in _WIDE:
+        if result.dtype not in _WIDE and not (self._is_interpreted and result.dtype in FLOATS):
             return None
         for names, ops in self._matcher.matches_of(op, pattern, {}):
             is_uniform = all(

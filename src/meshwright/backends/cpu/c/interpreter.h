@@ -1,69 +1,69 @@
-/* What the instructions of the interpreter share. abi.py and distributed/shm.py have the twins.
+/* What the instructions of the interpreter share. abi.py has the twins.
  *
- * A result is dense float32, and so is each input but for those that an instruction says may be any tensor.
- * The order of every sum depends on neither the addresses nor the number of threads. */
+ * Arithmetic is in float32. A tensor may have any strides and any float dtype, unless an instruction says
+ * otherwise. The order of every sum depends on neither the addresses nor the number of threads. */
 
-#include <math.h>
-#include <stdint.h>
+#pragma once
+
 #include <stdlib.h>
-#include <string.h>
 
-enum { FEWEST_FOR_THREADS = 1 << 15 };
-enum { FLOAT32, BFLOAT16, BOOL, INT8 };
-enum { DONE, WAITING, NO_MEMORY };
+#include "vectors.h"
 
-#define INLINE static inline __attribute__((always_inline))
-#define EACH(i, count) for (int64_t i = 0; i < (count); i++)
+enum { FEWEST_FOR_THREADS = 1 << 15, LINE = 64 /* the bytes of a cache line */ };
+/* Python deals with all but the first. */
+enum { DONE, NO_MEMORY, BAD_ID, BAD_PAGE, WAITING, FOR_LIBRARY, PAUSED };
 
 typedef struct {
     char *data;
     int64_t dtype, shape[4], stride[4]; /* padded in front; strides count elements */
 } Tensor;
 
+typedef struct {
+    int64_t position, threads;
+    int64_t is_resumed, progress; /* of an instruction that was WAITING */
+} Machine;
+
 typedef struct Instruction {
-    int (*run)(const struct Instruction *, int threads);
-    double number;
+    int (*run)(const struct Instruction *, Machine *);
+    double number[2];
     struct Mailbox *mailbox;
-    Tensor *out, *in[4];
+    Tensor *out, *in[11];
 } Instruction;
 
-#define INSTRUCTION(name) int mw_##name(const Instruction *it, int threads __attribute__((unused)))
+#define INSTRUCTION(name) int mw_##name(const Instruction *it, Machine *machine __attribute__((unused)))
 
-INLINE int64_t count(const Tensor *t) { return t->shape[0] * t->shape[1] * t->shape[2] * t->shape[3]; }
+INLINE int64_t count_rows(const Tensor *t) { return t->shape[0] * t->shape[1] * t->shape[2]; }
+INLINE int64_t count(const Tensor *t) { return count_rows(t) * t->shape[3]; }
 INLINE float *floats(const Tensor *t) { return (float *)t->data; }
-INLINE int64_t width(int64_t dtype) { return dtype == FLOAT32 ? 4 : dtype == BFLOAT16 ? 2 : 1; }
 
-/* Where a row begins. A dim of size 1 is broadcast. */
+/* A dim of size 1 is broadcast. */
+INLINE int64_t step_of(const Tensor *t, int dim) { return t->shape[dim] > 1 ? t->stride[dim] : 0; }
+
 INLINE char *row(const Tensor *t, int64_t i, int64_t j, int64_t k) {
-    int64_t at[] = {i, j, k}, offset = 0;
-    EACH(d, 3) offset += t->shape[d] > 1 ? at[d] * t->stride[d] : 0;
-    return t->data + offset * width(t->dtype);
+    return t->data + (i * step_of(t, 0) + j * step_of(t, 1) + k * step_of(t, 2)) * width(t->dtype);
 }
 
-INLINE float widened(uint16_t half) { return (union { uint32_t u; float f; }){(uint32_t)half << 16}.f; }
-
-INLINE uint16_t narrowed(float x) { /* to the nearest, and a tie to the even one */
-    uint32_t bits = (union { float f; uint32_t u; }){x}.u;
-    return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+/* An element of a tensor of up to three dims. */
+INLINE int64_t whole_number(const Tensor *t, int64_t i, int64_t j, int64_t k) {
+    const char *at = row(t, 0, i, j) + k * t->stride[3] * width(t->dtype);
+    return t->dtype == INT32 ? *(const int32_t *)at : *(const int64_t *)at;
 }
 
-INLINE float get(const char *data, int64_t dtype, int64_t i) {
-    if (dtype == INT8) return ((const int8_t *)data)[i];
-    return dtype == FLOAT32 ? ((const float *)data)[i] : widened(((const uint16_t *)data)[i]);
+INLINE void *allocate(int64_t words) { return aligned_alloc(64, parts(words + 1, 16) * 64); }
+
+/* Runs `task` for each index below `count`, and gives the worst status. */
+typedef int (*Task)(const void *job, int64_t index, int64_t count);
+int in_parallel(int64_t threads, int64_t count, Task task, const void *job);
+
+INLINE int64_t threads_for(int64_t work, int64_t threads) {
+    return most(1, least(threads, work / FEWEST_FOR_THREADS));
 }
 
-INLINE void put(char *data, int64_t dtype, int64_t i, float x) {
-    if (dtype == FLOAT32) ((float *)data)[i] = x;
-    else ((uint16_t *)data)[i] = narrowed(x);
+/* Where share `index` of `count` begins. All but the last end at a multiple of `unit`. */
+INLINE int64_t share(int64_t size, int64_t unit, int64_t index, int64_t count) {
+    return least(size, parts(size, unit) * index / count * unit);
 }
 
-/* y[r, j] is the sum over i < k of x[r, i] * w[j, i]. */
-typedef struct {
-    const char *w;
-    int64_t dtype, n, k, n_stride, k_stride, rows;
-    const float *x;
-    float *y;
-} Product;
-
-void multiply(const Product *product, int64_t first, int64_t end); /* the results j from `first` to `end` */
-void multiply_all(const Product *product, int threads);
+/* Copies `n` elements, and converts them. */
+void convert(void *to, int64_t to_dtype, int64_t to_step, const void *from, int64_t dtype, int64_t step,
+             int64_t n);

@@ -1,6 +1,7 @@
 /* The largest results of a product, from a quarter of the bytes. See topk_head.py. */
 
-#include "interpreter.h"
+#include "functions.h"
+#include "product.h"
 
 typedef struct {
     const char *w;
@@ -14,35 +15,41 @@ typedef struct {
 INLINE void encode(const Coarse *c, int64_t dtype, int64_t j) {
     const char *w = c->w + j * c->stride * width(dtype);
     const int64_t k = c->k;
-    int8_t *restrict codes = c->codes + j * k;
-    float top = 0, squares = 0;
-#pragma omp simd reduction(max : top)
-    EACH(i, k) top = fabsf(get(w, dtype, i)) > top ? fabsf(get(w, dtype, i)) : top;
-    const float per_step = top ? 127 / top : 0;
-#pragma omp simd reduction(+ : squares)
-    EACH(i, k) {
+    int8_t *codes = c->codes + j * k;
+    Floats tops = {0}, squares = {0};
+    for (int64_t i = 0; i < k; i += 2 * LANES) {
+        const Floats a = load_some(w, dtype, i, 1, k - i),
+                     b = load_some(w, dtype, i + LANES, 1, k - i - LANES);
+        tops = larger(tops, larger(magnitude(a), magnitude(b)));
+    }
+    const float top = largest(tops), per_step = top ? 127 / top : 0;
+    for (int64_t i = 0; i < k; i += LANES) {
+        __builtin_prefetch(w + (4 * c->stride + i) * width(dtype));
         /* Adding this constant leaves the nearest whole number in the low bits. */
-        const float exact = get(w, dtype, i) * per_step;
-        const union { float f; int32_t i; } shifted = {exact + 0x1.8p23f};
-        const float error = exact - (shifted.f - 0x1.8p23f);
-        codes[i] = (int8_t)shifted.i;
+        const Floats exact = load_some(w, dtype, i, 1, k - i) * per_step, shifted = exact + 0x1.8p23f;
+        const Floats error = exact - (shifted - 0x1.8p23f);
+        if (k - i >= LANES) *(Bytes *)(codes + i) = low_bytes((Words)shifted);
+        else scatter(codes, INT8, i, 1, k - i, shifted);
         squares += error * error;
     }
     c->steps[j] = top / 127;
-    c->errors[j] = sqrtf(squares); /* NaN for a row that is not finite, which is then never ruled out */
+    c->errors[j] =
+        sqrtf(total(squares)); /* NaN for a row that is not finite, which is then never ruled out */
 }
 
 void mw_coarsen(const Coarse *c, int threads) {
 #pragma omp parallel for num_threads(threads)
     EACH(j, c->n) {
-        if (c->dtype == FLOAT32) encode(c, FLOAT32, j);
-        else encode(c, BFLOAT16, j);
+        if (c->dtype == BFLOAT16) encode(c, BFLOAT16, j);
+        else if (c->dtype == FLOAT32) encode(c, FLOAT32, j);
+        else encode(c, FLOAT16, j);
     }
 }
 
 /* Turns the coarse sums in y into upper bounds. Returns a number that at least `wanted` results reach. */
 static float bound(const Coarse *c, const float *x, float *y, int64_t wanted) {
-    /* An error has no element above half a step, which bounds it better against the few large elements of x. */
+    /* An error has no element above half a step, which bounds it better against the few large elements of x.
+     */
     double squares = 0, peaks = 0, rest = 0;
     EACH(i, c->k) squares += (double)x[i] * x[i];
     if (!(squares < 1e60)) return -INFINITY;
@@ -75,21 +82,22 @@ static float bound(const Coarse *c, const float *x, float *y, int64_t wanted) {
 }
 
 /* Each result is either that of the whole product, or -inf and not among the `wanted` largest of its row.
- * Returns how many it had to compute. */
+ * There are at most FEW_ROWS / 2 rows. Returns how many it had to compute. */
 int64_t mw_topk(const Coarse *c, const float *xs, float *ys, int64_t rows, int64_t wanted, int threads) {
-    multiply_all(&(Product){(const char *)c->codes, INT8, c->n, c->k, c->k, 1, rows, xs, ys}, threads);
+    const Matrix codes = {(char *)c->codes, INT8, c->k, 1}, w = {(char *)c->w, c->dtype, c->stride, 1};
+    mw_multiply(&(Product){dense(xs, c->k), codes, {0}, dense(ys, c->n), rows, c->n, c->k}, threads);
     int64_t computed = 0;
     EACH(r, rows) {
         const float *x = xs + r * c->k;
         float *y = ys + r * c->n;
-        const Product exact = {c->w, c->dtype, c->n, c->k, c->stride, 1, 1, x, y};
+        const Product exact = {dense(x, c->k), w, {0}, dense(y, c->n), 1, c->n, c->k};
         const float needed = bound(c, x, y, wanted);
         EACH(j, c->n) {
             if (y[j] < needed) {
                 y[j] = -INFINITY;
                 continue;
             }
-            multiply(&exact, j, j + 1);
+            multiply_few_rows(&exact, j, j + 1);
             if (c->bias) y[j] += c->bias[j];
             computed++;
         }
