@@ -39,7 +39,14 @@ _BACKWARD = 2
 """A backward pass does about twice the work of the forward one; of a product, once per learning factor."""
 
 
-def _nominal(name: str, flops: float, memory: float, link: float, operator_seconds: float) -> Profile:
+def _nominal(
+    name: str,
+    flops: float,
+    memory: float,
+    link: float,
+    operator_seconds: float,
+    device_type: str | None = None,
+) -> Profile:
     return Profile(
         name=name,
         flops_per_second=flops,
@@ -50,11 +57,12 @@ def _nominal(name: str, flops: float, memory: float, link: float, operator_secon
         devices_per_host=1,
         collective_seconds=2e-5,
         operator_seconds=operator_seconds,
+        device_type=device_type,
     )
 
 
 # Orders of magnitude, for plans that must come out the same on every run.
-CPU_CORE = _nominal("a typical CPU core", 5e10, 1.4e10, 4e9, 2e-6)
+CPU_CORE = _nominal("a typical CPU core", 5e10, 1.4e10, 4e9, 2e-6, "cpu")
 ACCELERATOR = _nominal("a typical accelerator", 2e14, 1.5e12, 1e11, 5e-6)
 
 
@@ -134,6 +142,15 @@ class Costs:
             each.flops_per_second if is_narrow else each.float32_flops_per_second for each in self.hardware
         )
         return 2 * self.size(rule.multiply_adds) * share / flops
+
+    def context_seconds(self, cached: Value, layout: Layout, tokens: int) -> float:
+        """To read keys or values like these, once they have grown to `tokens`."""
+        return (
+            self.largest_bytes(cached, layout)
+            * tokens
+            / max(1, self.size(cached.shape[-2]))
+            / self._bandwidth
+        )
 
     def padding_seconds(self, parameter: Value, layout: Layout) -> float:
         """To read the zeros that fill a blocked weight's last blocks, on all ranks."""

@@ -18,6 +18,10 @@ from meshwright.sharding.sizes import Symbol, symbols
 
 _PADDING = 16
 """Padding counts for more than the time to read it, so that cuts between blocks win over more even ones."""
+_INTERRUPTION_SECONDS = 1e-4
+"""In decoding, for a CPU to leave its C interpreter and come back. The weights have flushed its caches."""
+_CONTEXT_TOKENS = 1024
+"""What a CPU's decoding attends to. The example's cache is empty, so a copy on each rank would seem free."""
 
 
 class Objective(Protocol):
@@ -70,6 +74,9 @@ class StepTimeObjective:
     def __init__(self, space: SearchSpace, costs: Costs, strategies: Sequence[str], graph: Graph) -> None:
         self._costs, self._train, self._learning = costs, graph.train, graph.needs_gradient
         self._weights = graph.weightlike
+        is_on_cpus = all(each.device_type == "cpu" for each in costs.hardware)
+        self._decodes_on_cpus = is_on_cpus and bool(graph.kept) and not graph.train
+        self._interruption = _INTERRUPTION_SECONDS * self._decodes_on_cpus
         self._lengths = {
             size for value in graph.inputs for size in value.shape[1:] if isinstance(size, Symbol)
         }
@@ -84,7 +91,7 @@ class StepTimeObjective:
         # Where launches are slow, the operators around a reduce-scatter cost more than the sum itself.
         steps = [Step(kind, axis, whole, whole) for kind in ("all-reduce", "reduce-scatter") for axis in axes]
         sums = (costs.step_seconds(value, step) for value in values for step in steps)
-        self._penalty = 16 * max(sums, default=0)
+        self._penalty = 16 * (max(sums, default=0) + self._interruption)
 
     def of_choice(self, node: Node, choice: Choice) -> float:
         split_axes = {axis for layout in choice for axis, _ in splits(layout)}
@@ -92,6 +99,9 @@ class StepTimeObjective:
         if node.rule:
             seconds = self._costs.compute_seconds(node.rule, choice, self._learning)
             seconds += self._penalty * len(self._batch - split_axes) * (node.rule.multiply_adds != 0)
+            if self._decodes_on_cpus and node.rule.op.kind == "aten.scaled_dot_product_attention":
+                cached = zip(node.tensors[1:3], choice[1:3], strict=True)
+                seconds += sum(self._costs.context_seconds(*each, _CONTEXT_TOKENS) for each in cached)
             if _narrows_weight(node, self._weights) and _is_matrix(node):
                 seconds += self._penalty * len(self._stored - split_axes)
         elif node.is_buffer:  # users read buffers, so sparing each rank the taking of its part is not enough
@@ -106,6 +116,9 @@ class StepTimeObjective:
 
     def of_step(self, flow: Flow, step: Step) -> float:
         seconds = self._costs.step_seconds(flow.value, step)
+        if (maker := flow.source[0].rule) and not flow.is_weight:
+            is_interpreted = step.kind == "all-reduce" and maker.op.kind != "aten.mean"
+            seconds += 0 if is_interpreted else self._interruption
         if flow.needs_grad and (backward := transposed(step)):
             seconds += self._costs.step_seconds(flow.value, backward)
         if self._train and flow.is_weight and step.kind == "all-gather":
