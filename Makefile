@@ -28,8 +28,15 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup
+bench: setup .venv-llama/.installed
 	$(BIN)/python benchmarks/run_all.py $(ONLY)
+
+# Built for this processor, which takes some minutes. A ready-made build would be no fair peer.
+.venv-llama/.installed: benchmarks/llama_cpp/requirements.txt
+	$(PYTHON) -m venv .venv-llama
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" .venv-llama/bin/pip install --quiet --no-cache-dir \
+		--no-binary llama-cpp-python --requirement $<
+	touch $@
 
 setup: $(VENV)/.installed
 

@@ -27,9 +27,13 @@ class Clock:
         pass
 
 
-def decode(model, prompt_tokens=PROMPT_TOKENS, **options):
+def prompt(tokens, rows=1):
+    return torch.arange(100, 100 + rows * tokens).view(rows, tokens)
+
+
+def decode(model, prompt_tokens=PROMPT_TOKENS, rows=1, **options):
     """The tokens, and the seconds for each after the first."""
-    clock, ids = Clock(), torch.arange(100, 100 + prompt_tokens).unsqueeze(0)
+    clock, ids = Clock(), prompt(prompt_tokens, rows)
     tokens = model.generate(
         ids, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None, streamer=clock, **options
     )
@@ -38,7 +42,7 @@ def decode(model, prompt_tokens=PROMPT_TOKENS, **options):
 
 @torch.no_grad()
 def prefill(model):
-    logits, seconds = race.timed(lambda: model(torch.arange(100, 100 + PREFILL_TOKENS).unsqueeze(0)).logits)
+    logits, seconds = race.timed(lambda: model(prompt(PREFILL_TOKENS)).logits)
     return logits[0, -1].clone(), seconds
 
 

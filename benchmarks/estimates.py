@@ -14,6 +14,7 @@ import transformers
 from torch.profiler import ProfilerActivity, profile
 
 import meshwright as mw
+from meshwright.backends.cpu import arena
 
 ROUNDS = 5
 SIZES = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 4}
@@ -70,6 +71,7 @@ class Run:
 
     def peak_bytes(self):
         """What stays between steps, and the most that torch's allocator holds beyond that during one."""
+        vars(arena._kept).clear()  # or the interpreter's memory would be there already, and go uncounted
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
             self.step()
         events = [each for each in run.profiler.kineto_results.events() if each.name() == "[memory]"]

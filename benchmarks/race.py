@@ -15,9 +15,11 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.distributed import DistributedConfig
 
 import meshwright as mw
-from meshwright.backends.cpu import onednn_linear
+from meshwright.backends.cpu.products import multiply_in_c
 
-OURS, ONE_PROCESS, THEIR_TP = "Meshwright", "one process, 2 threads", "transformers' tensor parallelism"
+BOTH_CORES = "2 threads"
+"""How the label of a contender ends that rank 0 runs alone."""
+OURS, ONE_PROCESS, THEIR_TP = "Meshwright", f"one process, {BOTH_CORES}", "transformers' tensor parallelism"
 THEIR_COMPILED = f"{THEIR_TP}, compiled"
 RACE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "vocab_size": 32_000}
 RACE |= {"num_attention_heads": 16, "num_key_value_heads": 4}
@@ -27,11 +29,11 @@ transformers.logging.disable_progress_bar()
 
 
 @contextlib.contextmanager
-def race_model(**changes):
+def race_model(dtype=torch.float32, **changes):
     """The folder of a Llama with random weights, which every peer can run."""
     with tempfile.TemporaryDirectory(prefix="race-") as folder:
         torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(LlamaConfig(**RACE | changes)).save_pretrained(folder)
+        AutoModelForCausalLM.from_config(LlamaConfig(**RACE | changes)).to(dtype).save_pretrained(folder)
         yield folder
 
 
@@ -44,22 +46,22 @@ def launch(script, ranks, *arguments, **options):
     return subprocess.run([*map(str, command), *map(str, arguments)], check=True, **options)
 
 
-def main(script, worker):
+def main(script, worker, dtype=torch.float32):
     """Runs `worker(model)` on 2 ranks, for the model on the command line or else the race model."""
     if "RANK" in os.environ:
         mw.init()
         worker(*sys.argv[1:])
         return
-    with contextlib.nullcontext(sys.argv[1]) if sys.argv[1:] else race_model() as name:
+    with contextlib.nullcontext(sys.argv[1]) if sys.argv[1:] else race_model(dtype) as name:
         launch(script, 2, name, *sys.argv[2:])
 
 
-def plain(name, **options):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+def plain(name, dtype="float32", **options):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
 
 
-def their_tensor_parallel(name):
-    return plain(name, distributed_config=DistributedConfig(tp_size=2, tp_plan="auto"))
+def their_tensor_parallel(name, dtype="float32"):
+    return plain(name, dtype, distributed_config=DistributedConfig(tp_size=2, tp_plan="auto"))
 
 
 def compiled(model):
@@ -77,9 +79,9 @@ def take_turns(contenders, rounds):
     results, seconds = {label: [] for label in contenders}, {label: [] for label in contenders}
     for turn in range(rounds + 1):
         for label, work in contenders.items():
-            torch.set_num_threads(2 if label == ONE_PROCESS else 1)
+            torch.set_num_threads(2 if label.endswith(BOTH_CORES) else 1)
             dist.barrier()  # rank 1 sleeps here while rank 0 has both cores
-            if label != ONE_PROCESS or mw.rank() == 0:
+            if not label.endswith(BOTH_CORES) or mw.rank() == 0:
                 result, taken = work()
                 results[label].append(result)
                 seconds[label] += [taken] * (turn > 0)
@@ -111,8 +113,16 @@ def limits():
         dist.all_reduce(rate)
         return float(rate)
 
-    bandwidth = max(best(lambda: large @ large[0], large.nbytes), best(large.sum, large.nbytes))
-    libraries = (torch.nn.functional.linear, onednn_linear.linear)
+    readers = (
+        large.sum,
+        lambda: large @ large[0],
+        lambda: multiply_in_c(large[:1], large, None, torch.empty(1, len(large))),
+    )
+    bandwidth = max(best(each, large.nbytes) for each in readers)
+    libraries = (
+        torch.nn.functional.linear,
+        lambda x, weight: multiply_in_c(x, weight, None, torch.empty_like(x)),
+    )
     flops = max(
         best(lambda each=each: each(square, square).shape, 2 * len(square) ** 3) for each in libraries
     )

@@ -15,7 +15,13 @@ import psutil
 
 LIMIT_BYTES = 12 << 30
 _POLL_SECONDS = 0.25
-_MODELS = ([], ["HuggingFaceTB/SmolLM2-135M-Instruct"], ["openai-community/gpt2"])
+_SMALL, _LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+_MODELS = {
+    "inference": ([], [_SMALL], [_LARGER]),
+    "decode": ([], ["openai-community/gpt2"]),
+    "training": ([], [_SMALL, "float32"], [_SMALL, "bfloat16"], [_LARGER, "bfloat16"]),
+}
+"""Without a name, a benchmark takes the race model."""
 _ON_TWO_RANKS = ["-m", "meshwright", "launch", "-n", "2", "--device", "cpu"]
 
 
@@ -25,11 +31,12 @@ def commands():
     def script(name):
         return str(Path(__file__).with_name(f"{name}.py"))
 
-    for name in ("decode", "training"):
-        yield from ((name, [script(name), *model]) for model in _MODELS)
+    for name, models in _MODELS.items():
+        yield from ((name, [script(name), *model]) for model in models)
     for name in ("all_reduce", "estimates"):
         yield name, [*_ON_TWO_RANKS, script(name)]
-    others = "one_rank shards memory finetune first_token launch plan first_step loading explain kills"
+    others = "products busy_cores one_rank shards memory finetune first_token launch plan first_step loading"
+    others += " explain kills"
     yield from ((name, [script(name)]) for name in others.split())
 
 
@@ -63,7 +70,7 @@ def main(names):
     failed = []
     for name, arguments in commands():
         if not names or name in names:
-            print(f"\n== {name} {'' if arguments[-1].endswith('.py') else arguments[-1]}", flush=True)
+            print(f"\n== {name} {' '.join(arguments[1:]) if name in _MODELS else ''}", flush=True)
             start = time.perf_counter()
             code, peak = run(arguments)
             verdict = "Stopped at the limit" if peak > LIMIT_BYTES else "Failed" if code else "Done"
