@@ -108,7 +108,6 @@ def autocast_kernel(operator: Any, device_type: str) -> Function | None:  # 2.10
 
 
 @functools.cache
-@functools.cache
 def onednn_is_faster() -> bool:
     """Whether `onednn_linear` beats torch's default, MKL, which uses AVX-512 on Intel's processors only."""
     return (
