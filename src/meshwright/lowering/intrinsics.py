@@ -40,17 +40,23 @@ def cross_entropy(
 ) -> torch.Tensor:
     """Each row's loss, from the classes that begin at `start`. Only three numbers per row travel."""
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    skipped, (rows, own) = target == ignored, wide.shape
-    top = wide.detach().amax(1, keepdim=True) if own else wide.new_full((rows, 1), -torch.inf)
-    for group in groups:
-        top = torch.cat(group.all_gather(top, 1, [1] * group.size), 1).amax(1, keepdim=True)
-    shifted = wide - top
+    skipped, own = target == ignored, wide.shape[1]
+    shifted = wide - row_maxima(wide, groups)
     local, elsewhere = own_indices(target.long().masked_fill(skipped, 0), start, own, classes)
     picked = shifted.gather(1, local[:, None]).squeeze(1).masked_fill(elsewhere, 0) if own else shifted.sum(1)
     sums = torch.stack([shifted.exp().sum(1), picked])
     for group in groups:
         sums = group.all_reduce(sums)
     return (sums[0].log() - sums[1]).masked_fill(skipped, 0).to(logits.dtype)
+
+
+def row_maxima(logits: torch.Tensor, groups: Sequence[Group]) -> torch.Tensor:
+    """Over the classes of all ranks, as a column without a gradient. A rank may have no class."""
+    rows, own = logits.shape
+    top = logits.detach().amax(1, keepdim=True) if own else logits.new_full((rows, 1), -torch.inf)
+    for group in groups:
+        top = torch.cat(group.all_gather(top, 1, [1] * group.size), 1).amax(1, keepdim=True)
+    return top
 
 
 def own_indices(ids: torch.Tensor, start: int, own: int, total: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -97,9 +97,7 @@ class OutputLayer:
         if self.cap is not None:
             bend = logits.tanh_().square().neg_().add_(1)
             logits *= self.cap
-        top = logits.amax(1, keepdim=True)
-        for group in groups:
-            top = torch.cat(group.all_gather(top, 1, [1] * group.size), 1).amax(1, keepdim=True)
+        top = intrinsics.row_maxima(logits, groups)
         own, is_elsewhere = intrinsics.own_indices(target[:, None], self.start, logits.shape[1], self.classes)
         picked = logits.sub_(top).gather(1, own).masked_fill_(is_elsewhere, 0)
         sums = torch.stack([logits.exp_().sum(1, keepdim=True), picked])
