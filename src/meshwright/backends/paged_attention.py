@@ -6,6 +6,11 @@ depends on how long a request is, so one captured graph serves every step of a b
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,7 +20,10 @@ from torch import Tensor
 from meshwright.backends.cudnn import without_cudnn_attention
 
 TARGET = "meshwright.paged_attention.default"
+_MOST_SCORES = 1 << 26
+"""That are held at one time."""
 
+_known: ContextVar[tuple[object, Sequence[int]]] = ContextVar("known", default=(None, ()))
 _LIBRARY = torch.library.Library("meshwright", "FRAGMENT")
 _LIBRARY.define(
     "paged_attention(Tensor query, Tensor key, Tensor value, Tensor(a!) key_pages, Tensor(b!) value_pages, "
@@ -46,16 +54,78 @@ def paged_attention(
     without it, token `i` is the only one of request `i`. `slots` count through all pages. `sinks` are a logit
     for each query head that takes part in the softmax and has no value.
 
-    This form serves any device. Pages must hold finite numbers even where nothing has been written.
+    This form serves any device.
     """
     write_pages(key, value, key_pages, value_pages, slots)
     if not query.numel():  # a rank with no query heads still keeps its copy of the pages whole
         return query.new_empty(*query.shape[:2], value.shape[2])
-    table = page_table if requests is None else page_table[requests]
-    keys, values = (pages[table].flatten(1, 2).transpose(1, 2) for pages in (key_pages, value_pages))
-    hidden = hidden_places(starts, positions, keys.shape[2])
+    attend = functools.partial(_attend, key_pages, value_pages, sinks, scale, softcap)
+    if requests is None:
+        return attend(page_table, query[:, None], starts[:, None], positions[:, None])
+    most_tokens = max(1, _MOST_SCORES // (query.shape[1] * page_table.shape[1] * key_pages.shape[1]))
+    parts = []
+    for first, rows, tokens in _blocks(_counts_in(requests), most_tokens):
+        own = slice(first, first + rows * tokens)
+        table = page_table[requests[own][::tokens]]
+        parts.append(
+            attend(table, *(each[own].unflatten(0, (rows, -1)) for each in (query, starts, positions)))
+        )
+    return torch.cat(parts)
+
+
+@contextlib.contextmanager
+def knowing_counts(requests: Tensor, counts: Sequence[int]) -> Iterator[None]:
+    """Tells how many tokens each request has in turn, which spares the host a look at `requests`."""
+    token = _known.set(((requests.data_ptr(), len(requests)), counts))
+    try:
+        yield
+    finally:
+        _known.reset(token)
+
+
+def _counts_in(requests: Tensor) -> Sequence[int]:
+    subject, counts = _known.get()
+    if subject == (requests.data_ptr(), len(requests)):
+        return counts
+    return [len(list(run)) for _, run in itertools.groupby(requests.tolist())]
+
+
+def _blocks(counts: Sequence[int], most_tokens: int) -> Iterator[tuple[int, int, int]]:
+    """The first token, the requests and the tokens of each: single tokens together, and others apart."""
+    first = 0
+    for is_single, run in itertools.groupby(counts, lambda count: count == 1):
+        for count in [len(list(run))] if is_single else run:
+            for done in range(0, count, most_tokens):
+                size = min(most_tokens, count - done)
+                yield (first + done, size, 1) if is_single else (first + done, 1, size)
+            first += count
+
+
+def _attend(
+    key_pages: Tensor,
+    value_pages: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    table: Tensor,
+    query: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    """For `[requests, tokens, heads, dim]` queries, with a row of `table` for each request."""
+    (count, tokens, heads, _), (_, page, kv_heads, _) = query.shape, key_pages.shape
+    hidden = hidden_places(starts.flatten(), positions.flatten(), table.shape[1] * page).view(
+        count, tokens, -1
+    )
+    # What another request has left in a page may be NaN, which a weight of 0 would not cancel.
+    unseen = hidden.all(1)[:, :, None, None]
+    keys, values = (
+        pages[table].flatten(1, 2).masked_fill_(unseen, 0).transpose(1, 2)
+        for pages in (key_pages, value_pages)
+    )
     # The query heads that share a KV head take the place of its rows, so no key is repeated.
-    rows = query.unflatten(1, (key.shape[1], -1))
+    rows = query.transpose(1, 2).reshape(count, kv_heads, -1, query.shape[3])
+    hidden = hidden[:, None] if tokens == 1 else hidden.repeat(1, heads // kv_heads, 1)[:, None]
     if sinks is None and softcap is None:
         with without_cudnn_attention():
             attended = F.scaled_dot_product_attention(rows, keys, values, ~hidden, scale=scale)
@@ -64,9 +134,10 @@ def paged_attention(
         scores = scores if softcap is None else torch.tanh(scores / softcap) * softcap
         scores = scores.masked_fill(hidden, -torch.inf)
         if sinks is not None:
-            scores = torch.cat([scores, sinks.view(*rows.shape[1:3], 1).expand(len(rows), -1, -1, -1)], -1)
+            each_row = sinks[:, None].expand(-1, tokens).reshape(kv_heads, -1, 1)
+            scores = torch.cat([scores, each_row.expand(count, -1, -1, -1)], -1)
         attended = scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
-    return attended.flatten(1, 2).contiguous()
+    return attended.reshape(count, heads, tokens, -1).transpose(1, 2).flatten(0, 1).contiguous()
 
 
 def write_pages(key: Tensor, value: Tensor, key_pages: Tensor, value_pages: Tensor, slots: Tensor) -> None:

@@ -24,7 +24,19 @@ typedef struct {
     float scale, softcap;
 } Block;
 
-/* From `place` to the end of its page. */
+/* How many places from `place` up to `end` lie evenly in memory: the rest of its page, and the pages that follow
+ * it there. Small pages then cost a long request no more products than large ones. */
+static int64_t run_from(const Pages *pages, int64_t place, int64_t end) {
+    const int64_t size = pages->page_size, first = place / size;
+    int64_t next = first + 1;
+    if (next * size < end && pages->page_stride == size * pages->first_page.stride) {
+        const int64_t offset = whole_number(pages->table, 0, pages->request, first) - first;
+        while (next * size < end && whole_number(pages->table, 0, pages->request, next) == offset + next) next++;
+    }
+    return least(end, next * size) - place;
+}
+
+/* From `place` to the end of its run. */
 static Matrix rows_from(const Pages *pages, int64_t place) {
     Matrix m = pages->first_page;
     const int64_t page =
@@ -80,9 +92,8 @@ static int attend(const Block *b) {
     }
 
     int64_t status = DONE;
-    const int64_t page = b->keys.page_size;
     for (int64_t at = first, size; at < end; at += size) {
-        size = least(end - at, page - at % page);
+        size = run_from(&b->keys, at, end);
         const Product p = {dense(queries, depth),
                            rows_from(&b->keys, at),
                            {0},
@@ -98,7 +109,7 @@ static int attend(const Block *b) {
     }
     memset(mixed, 0, rows * out_depth * sizeof(float));
     for (int64_t at = first, size; at < end; at += size) {
-        size = least(end - at, page - at % page);
+        size = run_from(&b->values, at, end);
         const Matrix values = rows_from(&b->values, at), y = dense(mixed, out_depth);
         const Matrix columns = {values.data, values.dtype, values.step, values.stride};
         const Product p = {dense(scores + at - first, room),
