@@ -1,5 +1,6 @@
 """The launcher's own stdout and stderr, which all ranks share."""
 
+import errno
 import os
 import re
 import select
@@ -13,6 +14,7 @@ from meshwright.launch.worker_group import Stream, Worker
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _LONGEST_LINE = 1 << 20
 _BAR_SECONDS = 5
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CLEAR_LINE = b"\r\x1b[K"
 _SHOW_CURSOR = b"\x1b[?25h"
 # Cursor movement would let one rank write over another's lines. Colours stay.
@@ -47,6 +49,8 @@ class Console:
     def __init__(self, passthrough: bool) -> None:
         self.broken = False
         """Whether the reader of our stdout has gone, as `head` does."""
+        self.lost = ""
+        """Why the results of a command, which go to stdout, could not be written."""
         self.muted = False
         """Whether the workers' stderr is held back, because a verdict is about to follow."""
         self._passthrough = passthrough
@@ -153,7 +157,9 @@ class Console:
                 select.select([], [descriptor], [])
             except OSError as error:
                 # A terminal that has closed is no reason to end a job that ignores SIGHUP.
-                self.broken |= descriptor == 1 and isinstance(error, BrokenPipeError)
+                if descriptor == 1 and self._passthrough and error.errno in _NO_ROOM:
+                    self.lost = str(error.strerror)
+                self.broken |= descriptor == 1 and (isinstance(error, BrokenPipeError) or bool(self.lost))
                 return
 
 

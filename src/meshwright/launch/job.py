@@ -49,6 +49,8 @@ class Job:
     """How long a worker has between being told to stop and being killed."""
     stop_signals: Collection[int] = ()
     """Passed on to stop the job, like SIGINT, SIGTERM and SIGHUP."""
+    failure_signal: int = signal.SIGTERM
+    """What the other workers get when one has failed."""
     redirects: int | Mapping[int, int] = 0
     """The streams that go only to the logs, of all workers or by local rank: 1 stdout, 2 stderr, 3 both."""
     tee: int | Mapping[int, int] = 0

@@ -66,7 +66,11 @@ class Supervisor:
                 self._stacks_wanted = False
                 for message in self._stacks():
                     self._console.say(message)
-            return self._conclude()
+            verdict = self._conclude()
+        if self._console.lost:
+            self._console.say(f"the output is incomplete: {self._console.lost}. Write it somewhere else.")
+            return Verdict(1)
+        return verdict
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Finished):
@@ -175,7 +179,7 @@ class Supervisor:
 
         self._wait(cause_known, _FIND_CAUSE_SECONDS)
         self._wait(self._all_exited, _SETTLE_SECONDS)
-        self._stop(signal.SIGTERM)
+        self._stop(self._job.failure_signal)
         cause = first_failure(self._outcomes)
         assert cause is not None
         if cause.refusal is not None:
@@ -261,6 +265,8 @@ class Supervisor:
         interrupted = signum == signal.SIGINT and self._all_exited()
         if usual and (interrupted or not (on_request or self._signals)):
             self._group.hurry()
-        if not self._wait(over, min(grace - brief, _SETTLE_SECONDS)) and os.isatty(2):
+        if not self._wait(over, min(grace - brief, _SETTLE_SECONDS)) and (
+            os.isatty(2) or (self._job.passthrough and on_request)
+        ):
             self._console.say(f"the workers have {grace:g} s to stop; Ctrl-C kills them now")
         self._wait(over, grace - brief - _SETTLE_SECONDS)
