@@ -36,13 +36,15 @@ class Steps:
         self._prepares_itself = _overrides(model, "prepare_inputs_for_generation")
         self._updates_itself = _overrides(model, "_update_model_kwargs_for_generation")
 
-    def prefill(self, ids: Tensor, config: Any) -> None:
-        self._receive(self._model._prefill(ids, config, self.kwargs, is_first_iteration=True))
+    def prefill(self, ids: Tensor, config: Any) -> Any:
+        """Gives the model's outputs."""
+        self._receive(outputs := self._model._prefill(ids, config, self.kwargs, is_first_iteration=True))
         if not (self._prepares_itself or self._updates_itself):
             # A branch on these is then decided without a word from the device.
             for name in ("attention_mask", "position_ids"):
                 if isinstance(self.kwargs.get(name), Tensor):
                     self.kwargs[name] = self.kwargs[name].cpu()
+        return outputs
 
     @property
     def likeliest(self) -> Tensor | None:
@@ -94,7 +96,9 @@ class Steps:
         return self.logits
 
     def _receive(self, outputs: Any) -> None:
-        self.kwargs = self._model._update_model_kwargs_for_generation(outputs, self.kwargs)
+        self.kwargs = self._model._update_model_kwargs_for_generation(
+            outputs, self.kwargs, is_encoder_decoder=self._model.config.is_encoder_decoder
+        )
         self.logits = outputs.logits[:, -1]
 
     def _inputs(self, sequences: Tensor, **changes: Any) -> dict[str, Any]:

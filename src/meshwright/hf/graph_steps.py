@@ -12,6 +12,7 @@ from transformers import Cache
 
 from meshwright.backends.device_graphs import Replay
 from meshwright.backends.paged_checks import try_on_device
+from meshwright.backends.ranking import likeliest
 from meshwright.capture.autocast import autocast_dtype
 from meshwright.capture.branches import takes_same_branches
 from meshwright.errors import CaptureError, ShardingError
@@ -134,7 +135,7 @@ class GraphSteps:
             with attending_to_pages(self._model):
                 self._variant, self._sizes = self._engine.variant_for(call)
         except (CaptureError, ShardingError) as error:
-            raise NotReplayable(_as_reason(error)) from None
+            raise NotReplayable(as_reason(error)) from None
         graph, known = self._variant.graph, {id(self._pages.cache.starts), *self._offsets}
         names = {
             value.name
@@ -167,7 +168,7 @@ class GraphSteps:
         self.logits.copy_(self._run()[:, -1])
 
     def _move_on(self) -> None:
-        self.tokens.copy_(self._replays.likeliest(self.logits))
+        self.tokens.copy_(likeliest(self.logits))
         for each in self._counters:
             each.add_(1)
 
@@ -193,7 +194,7 @@ def _padding(mask: Any, rows: int, length: int) -> Tensor:
     raise NotReplayable("the attention mask hides more than padding on the left")
 
 
-def _as_reason(error: Exception) -> str:
+def as_reason(error: Exception) -> str:
     text = str(error).partition("\n")[0].rstrip(".")
     if text.startswith("its "):
         return text

@@ -1,9 +1,11 @@
-"""The images and recordings that `meshwright generate` is given, as a processor takes them."""
+"""The images and recordings that a model is given, as a processor takes them."""
 
 from __future__ import annotations
 
 import importlib
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import IO, Any
 
 import numpy as np
 
@@ -11,17 +13,26 @@ from meshwright.errors import LoadError
 
 
 def read_image(path: str) -> Any:
+    return decode_image(path, f"--image {path}")
+
+
+def decode_image(
+    file: str | IO[bytes], name: str, formats: Sequence[str] | None = None, most_pixels: float = math.inf
+) -> Any:
     """Upright and in RGB, with white behind what is transparent, as a viewer shows it."""
-    images, operations = _library("PIL.Image", "--image"), _library("PIL.ImageOps", "--image")
+    images, operations = _library("PIL.Image", name), _library("PIL.ImageOps", name)
     try:
-        with images.open(path) as stored:
+        with images.open(file, formats=formats) as stored:
+            if math.prod(stored.size) > most_pixels:
+                raise LoadError(f"{name} has more than {most_pixels:,} pixels. Scale it down.")
             image = operations.exif_transpose(stored)
             if image.mode.startswith("I"):  # of 16 bits, which converting would clip to white
                 image = images.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
             white = images.new("RGBA", image.size, "white")
             return images.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
-        raise LoadError(f"--image {path} cannot be read ({error}). Give a PNG, JPEG or WebP file.") from None
+        reason = "it is not an image" if isinstance(error, images.UnidentifiedImageError) else error
+        raise LoadError(f"{name} cannot be read ({reason}). Give a PNG, JPEG or WebP file.") from None
 
 
 def read_audio(path: str, rate: int) -> np.ndarray:

@@ -7,7 +7,8 @@ as transformers provides for. Whatever they cannot reproduce ends the capture, a
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -21,8 +22,23 @@ from meshwright.capture.fingerprint import closure_of
 from meshwright.errors import CaptureError
 
 _NAME = "meshwright_paged"
-_ORIGIN = "_meshwright_origin"
-_HARMLESS_TENSORS = ("position_ids", "cache_position")
+ORIGIN = "_meshwright_origin"
+_HARMLESS_TENSORS = ("position_ids", "cache_position", "logits_to_keep")
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What a layer asks of its attention."""
+
+    window: int | None
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
+
+
+attending: ContextVar[Callable[[Tensor, Tensor, Tensor, Attention], Tensor] | None]
+attending = ContextVar("attending", default=None)
+"""A cache's `update` sets it, since the attention function that follows is not given the cache."""
 
 
 @dataclass
@@ -39,20 +55,19 @@ class PagedLayer:
 
 
 class PagedCache(Cache):
-    """Its tensors say where each token of the step belongs; see the operator `paged_attention`."""
+    """For steps of one token in each row. Its tensors are those of the operator `paged_attention`."""
 
     is_compileable = False
 
-    def __init__(
-        self, layers: list[PagedLayer], starts: Tensor, positions: Tensor, requests: Tensor | None = None
-    ) -> None:
+    def __init__(self, layers: list[PagedLayer], starts: Tensor, positions: Tensor) -> None:
         super().__init__(layers=layers)  # type: ignore[arg-type]
-        self.starts, self.positions, self.requests = starts, positions, requests
+        self.starts, self.positions = starts, positions
         self.page_size = layers[0].key_pages.shape[1]
 
     def update(self, key: Tensor, value: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Attention does the writing. The key tells it where, if it arrives there unchanged."""
-        setattr(key, _ORIGIN, (self, self.layers[layer_idx], value))
+        setattr(key, ORIGIN, (self.layers[layer_idx], value))
+        attending.set(self.attend)
         return key, value
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
@@ -62,15 +77,27 @@ class PagedCache(Cache):
     def get_mask_sizes(self, *_: Any, **__: Any) -> Any:
         return None, None
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
+        layer, cached_value = getattr(key, ORIGIN, (None, None))
+        if layer is None or value is not cached_value:
+            raise CaptureError("its attention changes the keys or values that it takes from the cache")
+        positions, page = self.positions, self.page_size
+        slots = (
+            layer.page_table.gather(1, (positions // page)[:, None].long())[:, 0] * page + positions % page
+        )
+        return attend_to_pages(query, key, value, layer, how, slots, self.starts, positions)
+
 
 @contextlib.contextmanager
 def attending_to_pages(model: Any) -> Iterator[None]:
     config = model.config.get_text_config(decoder=True)
     own = config._attn_implementation_internal
     config._attn_implementation_internal = f"{_NAME}_{'sdpa' if own == 'sdpa' else 'full'}"
+    token = attending.set(None)
     try:
         yield
     finally:
+        attending.reset(token)
         config._attn_implementation_internal = own
 
 
@@ -111,22 +138,34 @@ def _attention(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    cache, layer, cached_value = getattr(key, _ORIGIN, (None, None, None))
     extras = [n for n, each in options.items() if isinstance(each, Tensor) and n not in _HARMLESS_TENSORS]
-    if cache is None or layer is None or value is not cached_value:
-        raise CaptureError("its attention changes the keys or values that it takes from the cache")
+    if (attend := attending.get()) is None:
+        raise CaptureError("its attention does not use the cache")
     if not isinstance(attention_mask, _CausalMask):
         raise CaptureError("its attention mask is neither causal nor a sliding window")
     if dropout or extras:
         raise CaptureError(f"its attention takes {extras[0] if extras else 'dropout'}")
+    scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
+    return attend(query, key, value, Attention(attention_mask.window, scale, softcap, s_aux)), None
+
+
+def attend_to_pages(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layer: PagedLayer,
+    how: Attention,
+    slots: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    requests: Tensor | None = None,
+) -> Tensor:
+    """In the shapes of transformers' attention functions."""
     dtype = layer.key_pages.dtype  # under autocast, its dtype
     query, key, value = (each if each.dtype == dtype else each.to(dtype) for each in (query, key, value))
-    positions, starts, page = cache.positions, cache.starts, cache.page_size
-    if windows := [each for each in (attention_mask.window, layer.window) if each]:
+    if windows := [each for each in (how.window, layer.window) if each]:
         starts = torch.maximum(starts, positions - (min(windows) - 1))
-    rows = layer.page_table if cache.requests is None else layer.page_table[cache.requests]
-    slots = rows.gather(1, (positions // page)[:, None].long())[:, 0] * page + positions % page
-    attended = torch.ops.meshwright.paged_attention(
+    attended: Tensor = torch.ops.meshwright.paged_attention(
         *(each.transpose(1, 2).flatten(0, 1) for each in (query, key, value)),
         layer.key_pages,
         layer.value_pages,
@@ -134,12 +173,12 @@ def _attention(
         slots,
         starts,
         positions,
-        cache.requests,
-        s_aux,
-        float(query.shape[-1] ** -0.5 if scaling is None else scaling),
-        softcap,
+        requests,
+        how.sinks,
+        how.scale,
+        how.softcap,
     )
-    return attended.unflatten(0, (query.shape[0], query.shape[2])), None
+    return torch.unflatten(attended, 0, (query.shape[0], query.shape[2]))
 
 
 def _like_sdpa(*args: Any, softcap: Any = None, s_aux: Any = None, **options: Any) -> tuple[Tensor, None]:

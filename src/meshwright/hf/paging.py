@@ -21,32 +21,46 @@ _HEADS, _HEADS_IN_PAGES = 1, 2
 _APPENDING = (DynamicLayer.update, DynamicSlidingWindowLayer.update)
 
 
-def holds_only_keys_and_values(cache: Any) -> bool:
-    layers = getattr(cache, "layers", None)
+def holds_only_keys_and_values(cache: Any, skips_dummies: bool = False) -> bool:
+    """A dummy layer holds nothing, as where attention uses the keys of an earlier layer."""
+    layers = getattr(cache, "layers", None) or []
+    if skips_dummies:
+        layers = [each for each in layers if type(each).__name__ != "DummyLayer"]
     return bool(layers) and all(
         getattr(type(layer), "update", None) in _APPENDING
         and layer.keys is not None
         and layer.keys.ndim == layer.values.ndim == 4
         and sum(isinstance(each, Tensor) and each.ndim > 0 for each in vars(layer).values()) == 2
-        for layer in layers or ()
+        for layer in layers
     )
 
 
 def keep_split_by_heads_only(cache: Any, engine: Engine) -> None:
-    """Attention needs all else of a head whole. Every rank must call this."""
-    layouts, at = _layouts_of(cache), engine.mesh.coordinates(engine.world.rank)
+    """Every rank must call this."""
+    layouts = layouts_of(cache)
     for layer in cache.layers:
         for name in ("keys", "values"):
             tensor = getattr(layer, name)
-            held = layouts.get(id(tensor)) or ()
-            wanted = tuple(p if isinstance(p, Split) and p.dim == _HEADS else REPLICATED for p in held)
-            for step in route(held, wanted):
-                tensor = engine.groups[step.axis].gather(
-                    tensor, partition_of(step.before, step.axis, engine.mesh, at)
-                )
+            tensor, layout = split_by_heads_only(tensor, layouts.get(id(tensor)), engine)
             setattr(layer, name, tensor)
-            layouts[id(tensor)] = wanted
-    _set_layouts(cache, layouts)
+            layouts[id(tensor)] = layout
+    set_layouts(cache, layouts)
+
+
+def split_by_heads_only(tensor: Tensor, held: Layout | None, engine: Engine) -> tuple[Tensor, Layout]:
+    """Attention needs all else of a head whole. Every rank must call this."""
+    at = engine.mesh.coordinates(engine.world.rank)
+    wanted = tuple(p if isinstance(p, Split) and p.dim == _HEADS else REPLICATED for p in held or ())
+    for step in route(held or (), wanted):
+        tensor = engine.groups[step.axis].gather(
+            tensor, partition_of(step.before, step.axis, engine.mesh, at)
+        )
+    return tensor, wanted
+
+
+def layout_in_pages(layout: Layout | None) -> Layout:
+    """Of keys or values that are split by heads only."""
+    return tuple(Split(_HEADS_IN_PAGES, p.cut) if isinstance(p, Split) else p for p in layout or ())
 
 
 class Pages:
@@ -62,7 +76,7 @@ class Pages:
             dtype,
             [(each.keys.dtype, each.values.dtype) for each in source.layers],
         )
-        layouts = _layouts_of(source)
+        layouts = layouts_of(source)
         self._layouts = [[layouts.get(id(each)) for each in (one.keys, one.values)] for one in source.layers]
         self._resize(capacity)
         layers = [
@@ -92,7 +106,7 @@ class Pages:
             layouts |= zip(map(id, (layer.keys, layer.values)), own, strict=False)
             if layer.is_sliding:
                 layer.cumulative_length = length
-        _set_layouts(self._source, layouts)
+        set_layouts(self._source, layouts)
 
     def _resize(self, capacity: int) -> None:
         self._columns = max(2, -(-capacity // self._page_size))  # a size of 1 would need a capture of its own
@@ -133,13 +147,11 @@ class Pages:
     def _label_pages(self) -> None:
         layers: Sequence[Any] = self.cache.layers
         layouts = {
-            id(pages): tuple(
-                Split(_HEADS_IN_PAGES, p.cut) if isinstance(p, Split) else p for p in layout or ()
-            )
+            id(pages): layout_in_pages(layout)
             for layer, own in zip(layers, self._layouts, strict=True)
             for pages, layout in zip((layer.key_pages, layer.value_pages), own, strict=False)
         }
-        _set_layouts(self.cache, layouts)
+        set_layouts(self.cache, layouts)
 
 
 def _tensors_of(cache: Any) -> list[Tensor]:
@@ -148,10 +160,10 @@ def _tensors_of(cache: Any) -> list[Tensor]:
     return flat.leaves
 
 
-def _layouts_of(cache: Any) -> dict[int, Any]:
+def layouts_of(cache: Any) -> dict[int, Any]:
     return dict(zip(map(id, _tensors_of(cache)), getattr(cache, LAYOUTS, ()), strict=False))
 
 
-def _set_layouts(cache: Any, layouts: dict[int, Any]) -> None:
+def set_layouts(cache: Any, layouts: dict[int, Any]) -> None:
     found = (layouts.get(id(each)) for each in _tensors_of(cache))
     setattr(cache, LAYOUTS, tuple(layout if layout and splits(layout) else None for layout in found))

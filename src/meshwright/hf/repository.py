@@ -83,6 +83,12 @@ class Repository:
         hub = {key: each for key, each in self.hub.items() if key not in ("revision", "subfolder")}
         return replace(self, name=os.path.expanduser(name), hub=hub), file.parent
 
+    def base_config_and_tokenizer(self) -> tuple[Repository, Any, Any]:
+        """An adapter may bring a vocabulary or a chat template of its own."""
+        base, adapter = self.base_and_adapter()
+        texts = self if adapter and self.optional_file("tokenizer_config.json") else base
+        return base, base.config(), texts.tokenizer()
+
     def config(self) -> Any:
         return self.config_with({})[0]
 

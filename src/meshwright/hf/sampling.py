@@ -16,6 +16,7 @@ from transformers import Cache
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from meshwright import torch_compat
+from meshwright.backends.ranking import likeliest
 from meshwright.errors import MeshwrightError
 from meshwright.hf import stopping
 from meshwright.hf.callbacks import has_users_own
@@ -64,7 +65,7 @@ class Sampling:
     ) -> None:
         """After `replays`, the arguments of transformers' `_sample`."""
         engine, config = engine_of(model), generation_config
-        self._world, self._transfers, self._replays = engine.world, engine.backend.transfers, replays
+        self._world, self._transfers = engine.world, engine.backend.transfers
         self._processors, self._criteria, self._streamer = logits_processor, stopping_criteria, streamer
         self._config, self._prompt = config, input_ids
         self._sequences = input_ids.cpu()
@@ -135,11 +136,7 @@ class Sampling:
                 scores = self._processors(self._device_sequences(), logits)
             self._scores = None if self._scores is None else (*self._scores, scores)
             self._logits = None if self._logits is None else (*self._logits, logits)
-            tokens = (
-                torch.multinomial(scores.softmax(-1), 1).squeeze(1)
-                if samples
-                else self._replays.likeliest(scores)
-            )
+            tokens = torch.multinomial(scores.softmax(-1), 1).squeeze(1) if samples else likeliest(scores)
         if self._pads and self._finished.any():
             finished = self._transfers.to_device(self._finished, tokens.device)
             return torch.where(finished, self._config._pad_token_tensor, tokens)

@@ -29,19 +29,12 @@ def generate(request: Request) -> None:
     if world.rank != 0:
         transformers.logging.disable_progress_bar()
     repository = Repository(request.model, request.hub_options(), request.trust_remote_code)
-    options: dict[str, Any] = {
-        "strategy": request.strategy,
-        "memory": request.memory,
-        "compile": request.compile,
-        "adapter": request.adapter,
-        "shown": not request.quiet,
-    }
     mesh = Mesh(**request.mesh) if request.mesh else None
     use = bool(request.images), bool(request.audio), request.trust_remote_code, request.adapter
     with sparing_the_hub(repository, use) as repository, mapping_files():
         kind, tokenizer, prompt = world.run_on_all(lambda: _prepare(request, repository))
         seq = len(prompt.ids) + prompt.new_tokens if prompt.ids else None
-        model = load(world, repository, mesh, request.dtype, seq=seq, model_class=kind, **options)
+        model = load(world, repository, mesh, seq=seq, model_class=kind, **request.load_options())
     require_generating(request, type(model))
 
     torch.manual_seed(torch.seed() if request.seed is None else request.seed)
@@ -70,11 +63,8 @@ def generate(request: Request) -> None:
 
 def _prepare(request: Request, repository: Repository) -> tuple[Any, Any, Prompt]:
     """The class to ask for, the tokenizer and the prompt. Their faults show before any weight is read."""
-    base, adapter = repository.base_and_adapter()
-    config = base.config()
-    # An adapter may bring a vocabulary or a chat template of its own.
-    texts = repository if adapter and repository.optional_file("tokenizer_config.json") else base
-    tokenizer, has_media = texts.tokenizer(), bool(request.images or request.audio)
+    base, config, tokenizer = repository.base_config_and_tokenizer()
+    has_media = bool(request.images or request.audio)
     kind = saved_class(config, base) if has_media else likely_classes(config, base)[0]
     is_remote = request.trust_remote_code and getattr(config, "auto_map", None)
     prompt = prompt_for(request, base, config, None if is_remote else concrete_class(kind, config), tokenizer)

@@ -53,9 +53,6 @@ class GraphReplays:
         """Whether a loop of up to so many steps gains from being ours."""
         return True
 
-    def likeliest(self, logits: Tensor) -> Tensor:
-        return logits.argmax(-1)
-
     def say_once(self, reason: str) -> None:
         if reason not in self._said and self._world.rank == 0:
             warnings.warn(
@@ -111,10 +108,6 @@ class HostReplays(GraphReplays):
     def pays_for(self, steps: int) -> bool:
         return steps >= self.fewest_steps and self._has_kernels()
 
-    def likeliest(self, logits: Tensor) -> Tensor:
-        """NumPy's search is vectorized, and torch's is not."""
-        return torch.from_numpy(logits.detach().float().numpy().argmax(-1))
-
     def say_once(self, reason: str) -> None:
         """The other way is nearly as fast."""
 
@@ -122,7 +115,7 @@ class HostReplays(GraphReplays):
         """The host is the device."""
 
 
-def _can_repeat(graph: Graph) -> bool:
+def can_repeat(graph: Graph) -> bool:
     """Whether two runs do what one does. A buffer may be written, as LongRoPE's is, if that comes first."""
     unread = {value.name for value in graph.weights} & graph.written
     for op in graph.ops:
@@ -137,7 +130,7 @@ def obstacle_in(graph: Graph, known_to_host: set[str]) -> str:
     """Why the device could not run `graph` alone, if the host knows only the values of these inputs."""
     if sized := next((op for op in graph.ops if op.gives_size), None):
         return f"a size depends on a tensor's values at {sized.line}"
-    if not _can_repeat(graph):
+    if not can_repeat(graph):
         return "the model draws random numbers or keeps state in its buffers"
     unknown = {value.name for value in graph.inputs} - known_to_host
     return "the model branches on the values of its tokens" if unknown & graph.branched_on else ""

@@ -17,15 +17,17 @@ class Progress:
     shown: bool = False
 
     @contextlib.contextmanager
-    def stage(self, name: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
-        """Yields a function that counts finished bytes."""
+    def stage(
+        self, name: str, total_bytes: int | None = None, total_items: int | None = None
+    ) -> Iterator[Callable[[int], None]]:
+        """Yields a function that counts finished bytes or items."""
         if not self.shown:
             yield lambda size: None
             return
         name += "" if total_bytes is None else f" ({format_bytes(total_bytes)})"
         start = time.perf_counter()
         is_terminal = os.environ.get("MESHWRIGHT_TTY") == "1" or sys.stderr.isatty()
-        with (_live if is_terminal else _logged)(name, total_bytes) as advance:
+        with (_live if is_terminal else _logged)(name, total_bytes or total_items) as advance:
             yield advance
         if is_terminal:
             print(f"{name}: {time.perf_counter() - start:.1f} s", file=sys.stderr, flush=True)
