@@ -85,7 +85,8 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [((), "Give --prompt, --image or --audio"), (("--image", "a.png"), "no such file")]
+    ("flags", "message"),
+    [((), "Give --prompt, --input, --image or --audio"), (("--image", "a.png"), "no such file")],
 )
 def test_missing_input_is_refused_before_any_rank_starts(command, flags, message):
     outcome = command("generate", "model", *flags)

@@ -30,16 +30,20 @@ def _launch_flags(beginning: str) -> list[Any]:
 def _typer_commands() -> None:
     import typer
 
+    from meshwright.cli.chat import chat
     from meshwright.cli.devices import devices
     from meshwright.cli.doctor import doctor
     from meshwright.cli.explain import explain
     from meshwright.cli.generate import generate
     from meshwright.cli.kernels import app as kernels
     from meshwright.cli.plan import plan
+    from meshwright.cli.serve import serve
     from meshwright.cli.verify import verify
 
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
     app.command()(generate)
+    app.command()(serve)
+    app.command()(chat)
     app.command()(plan)
     app.command()(verify)
     app.command()(devices)

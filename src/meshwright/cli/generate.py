@@ -1,23 +1,27 @@
-"""`meshwright generate`: split a model over the devices and stream its answer."""
+"""`meshwright generate`: split a model over the devices, and answer one prompt or a file of them."""
 
-import math
 import os
 import sys
-from typing import Annotated
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from meshwright.cli.options import parse_axes
+from meshwright.cli.model_flags import ModelFlags, SamplingFlags, utf8, with_flag_groups
 from meshwright.errors import MeshwrightError
+from meshwright.support.text import printable
 
-_SAMPLING, _SPLITTING, _LOADING = "Sampling (greedy unless one is given)", "Devices and splitting", "Loading"
 
-
+@with_flag_groups
 def generate(
     model: Annotated[str, Argument(help="A model that generates text: its hub name or its folder.")],
     prompt: Annotated[
         str | None, Option(help="The text to answer or continue; - reads it from stdin.")
+    ] = None,
+    input: Annotated[
+        str | None, Option(metavar="FILE", help="JSON Lines with a prompt in each; - reads stdin.")
     ] = None,
     image: Annotated[
         list[str] | None, Option(metavar="FILE", help="An image to look at. May be repeated.")
@@ -28,115 +32,69 @@ def generate(
     system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
     max_new_tokens: Annotated[int, Option(min=1, help="Stop after this many tokens.")] = 128,
-    stop: Annotated[list[str] | None, Option(help="Stop after this text. May be repeated.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object at the end.")] = False,
-    quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
-    sample: Annotated[
-        bool, Option("--sample", help="With the model's settings.", rich_help_panel=_SAMPLING)
-    ] = False,
-    temperature: Annotated[
-        float | None, Option(min=0, help="0 is greedy.", rich_help_panel=_SAMPLING)
-    ] = None,
-    top_k: Annotated[int | None, Option(min=0, help="0 keeps all.", rich_help_panel=_SAMPLING)] = None,
-    top_p: Annotated[float | None, Option(min=0, max=1, rich_help_panel=_SAMPLING)] = None,
-    seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampled text repeatable.")] = None,
-    workers: Annotated[
-        int | None,
-        Option("-n", min=1, help="Ranks. Default: one per accelerator.", rich_help_panel=_SPLITTING),
-    ] = None,
-    device: Annotated[str | None, Option(help="cpu, cuda, ascend, ...", rich_help_panel=_SPLITTING)] = None,
-    devices: Annotated[str | None, Option(help="Which ones, as in 5,7.", rich_help_panel=_SPLITTING)] = None,
-    mesh: Annotated[str | None, Option(help="Axes, as in a=2,b=2.", rich_help_panel=_SPLITTING)] = None,
-    strategy: Annotated[str, Option(help="auto, tensor or pipeline.", rich_help_panel=_SPLITTING)] = "auto",
-    memory: Annotated[
-        str | None, Option(help="The limit per rank, as in 20GiB.", rich_help_panel=_SPLITTING)
-    ] = None,
-    compile: Annotated[
-        bool, Option("--compile", help="Compile each rank's program.", rich_help_panel=_SPLITTING)
-    ] = False,
-    ray: Annotated[
-        str | None, Option(help="A Ray cluster's address, or local.", rich_help_panel=_SPLITTING)
-    ] = None,
-    dtype: Annotated[str | None, Option(help="Default: the checkpoint's.", rich_help_panel=_LOADING)] = None,
-    adapter: Annotated[
-        str | None, Option(metavar="FOLDER", help="A LoRA adapter that PEFT saved.", rich_help_panel=_LOADING)
-    ] = None,
-    revision: Annotated[str | None, Option(help="A branch, tag or commit.", rich_help_panel=_LOADING)] = None,
-    offline: Annotated[
-        bool, Option("--offline", help="Never ask the hub.", rich_help_panel=_LOADING)
-    ] = False,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run the model's own code.", rich_help_panel=_LOADING)
-    ] = False,
+    *,
+    sampling: SamplingFlags,
+    flags: ModelFlags,
 ) -> None:
     """Split a model over the devices here and stream its answer."""
-    from meshwright import launch
     from meshwright.hf.request import Request
-    from meshwright.support.units import parse_bytes
 
-    axes = parse_axes(mesh, workers) if mesh else None
-    if any(math.isnan(number) for number in (temperature or 0, top_p or 0)) or "" in (stop or ()):
-        raise MeshwrightError(
-            "--temperature and --top-p take numbers, and --stop takes text that is not empty."
-        )
+    fields, system = flags.fields(model), system and utf8(system, "--system")
+    if input is not None:
+        if prompt is not None or image or audio:
+            raise MeshwrightError("--input has the prompts. Leave out --prompt, --image and --audio.")
+        options = {"system": system, "raw": raw, "defaults": sampling.as_body(max_new_tokens)}
+        raise typer.Exit(_answer_file(input, options, fields, flags))
+    fields |= sampling.fields()
     if prompt is None and not (image or audio):
-        raise MeshwrightError("There is nothing to answer. Give --prompt, --image or --audio.")
+        raise MeshwrightError("There is nothing to answer. Give --prompt, --input, --image or --audio.")
     request = Request(
-        model=os.path.abspath(model) if os.path.exists(model) else _text(model, "The model's name"),
-        prompt=prompt and _text(_read_stdin() if prompt == "-" else prompt, "The prompt"),
+        prompt=prompt and utf8(_read_stdin() if prompt == "-" else prompt, "The prompt"),
         images=[_file(path, "--image") for path in image or ()],
         audio=[_file(path, "--audio") for path in audio or ()],
-        system=system and _text(system, "--system"),
+        system=system,
         raw=raw,
         max_new_tokens=max_new_tokens,
-        stop=[_text(each, "--stop") for each in stop or ()],
-        sample=sample,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        dtype=dtype,
-        mesh=axes,
-        strategy=strategy,
-        memory=None if memory is None else parse_bytes(memory),
-        compile=compile,
-        adapter=adapter and _text(os.path.abspath(os.path.expanduser(adapter)), "--adapter"),
-        revision=revision,
-        offline=offline,
-        trust_remote_code=trust_remote_code,
         as_json=as_json,
-        quiet=quiet,
+        **fields,
     )
-    job = launch.Job(
-        # -P keeps files of the working directory from standing in for libraries.
-        command=[sys.executable, "-P", "-m", "meshwright.hf"],
-        workers=math.prod(axes.values()) if axes else workers,
-        kind=device,
-        devices=None if devices is None else [label.strip() for label in devices.split(",")],
-        share_devices=ray is None,
-        env={"TRANSFORMERS_VERBOSITY": os.environ.get("TRANSFORMERS_VERBOSITY", "error")}
-        | request.to_environment(),
-        passthrough=True,
-        ray=ray,
-    )
-    raise typer.Exit(launch.run(job))
+    raise typer.Exit(flags.launch("meshwright.hf", request))
+
+
+def _answer_file(name: str, options: dict[str, Any], fields: dict[str, Any], flags: ModelFlags) -> int:
+    """The whole file is checked before the model loads."""
+    from meshwright.serving.batch_file import lines_of
+    from meshwright.serving.settings import Batch, Settings
+
+    path = Path(os.path.realpath(os.path.expanduser(utf8(name, "The path of --input"))))
+    try:
+        data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
+    except OSError as error:
+        raise MeshwrightError(
+            f"--input {name} cannot be read: {error.strerror}. Give a file of JSON Lines."
+        ) from None
+    with tempfile.TemporaryDirectory() as folder:
+        if name == "-" or not path.is_file():  # a pipe can be read only once
+            (path := Path(folder, "input.jsonl")).write_bytes(data)
+        batch = Batch(path=str(path), name="stdin" if name == "-" else name, **options)
+        unused = [line.unused for line in lines_of(data, batch)]
+        if not unused:
+            raise MeshwrightError(f'{batch.name} is empty. Give lines such as {{"prompt": "Hello"}}.')
+        if keys := sorted(set().union(*unused)):
+            print(
+                f"These keys of {batch.name} are not used: {printable(', '.join(keys))[:200]}.",
+                file=sys.stderr,
+            )
+        return flags.launch("meshwright.serving", Settings(front=batch, **fields))
 
 
 def _file(path: str, flag: str) -> str:
     """Every rank reads it, so a pipe will not do."""
     if not os.path.isfile(whole := os.path.realpath(os.path.expanduser(path))):
         raise MeshwrightError(f"{flag} {path}: there is no such file. Give the path of an ordinary file.")
-    return _text(whole, f"The path of {flag}")
+    return utf8(whole, f"The path of {flag}")
 
 
 def _read_stdin() -> str:
     return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-
-
-def _text(text: str, what: str) -> str:
-    try:
-        return text.encode().decode()
-    except UnicodeError:
-        raise MeshwrightError(
-            f"{what} is not UTF-8 text. Convert it first, for example with iconv."
-        ) from None
