@@ -17,3 +17,8 @@ test-optimizers: setup .venv-optimizers/.installed
 .venv-optimizers/.installed: tests/training/optimizers.txt | setup
 	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target .venv-optimizers --requirement $<
 	touch $@
+
+# `make test` scores the server with the real lm-eval. It stays out of .venv, with whose packages it disagrees.
+.venv-lm-eval/.installed: tests/serving/lm_eval.txt | setup
+	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target .venv-lm-eval --requirement $<
+	touch $@

@@ -9,6 +9,10 @@ sweep: setup .venv-sweep/.installed
 	.venv-sweep/bin/python $(SWEEP) --library transformers --library timm --again "not built"
 	$(BIN)/python $(SWEEP) --table docs/reference/models.md
 
+.PHONY: sweep-serving
+sweep-serving: setup
+	$(PYTEST) tests/serving/check_architectures.py
+
 .venv-sweep/.installed: tests/sweep/requirements.txt pyproject.toml | setup
 	$(BIN)/python -m venv .venv-sweep
 	.venv-sweep/bin/pip install --quiet --requirement $< --editable .

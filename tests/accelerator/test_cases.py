@@ -61,7 +61,8 @@ def passed(folder, guise, *only):
         (
             "npu",
             "each",
-            "collectives.values fusion.phi generation.a_rank_without_heads training.float32",
+            "collectives.values fusion.phi generation.a_rank_without_heads training.float32 "
+            "serving.answers_are_the_unsplit_models serving.the_host_never_waits",
         ),
         ("cuda", "one", "fusion.phi replay.callbacks_that_write target.autocast_rules training.float32"),
     ],
