@@ -13,13 +13,13 @@ QUICK := tests/sharding tests/planning tests/capture/test_traps.py tests/runtime
 demo: setup
 	$(BIN)/meshwright generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?" -n 2
 
-test: setup
+test: setup .venv-lm-eval/.installed
 	$(PYTEST) -m "not exhaustive"
 
 test-quick: setup
 	$(PYTEST) -m "not exhaustive" $(QUICK)
 
-test-all: setup
+test-all: setup .venv-lm-eval/.installed
 	$(PYTEST)
 
 lint: setup
@@ -28,7 +28,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup .venv-llama/.installed
+bench: setup .venv-llama/.installed .venv-llama/bin/llama-server
 	$(BIN)/python benchmarks/run_all.py $(ONLY)
 
 # Built for this processor, which takes some minutes. A ready-made build would be no fair peer.
@@ -37,6 +37,9 @@ bench: setup .venv-llama/.installed
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" .venv-llama/bin/pip install --quiet --no-cache-dir \
 		--no-binary llama-cpp-python --requirement $<
 	touch $@
+
+.venv-llama/bin/llama-server: .venv-llama/.installed
+	benchmarks/llama_cpp/build_server.sh .venv-llama
 
 setup: $(VENV)/.installed
 

@@ -36,7 +36,7 @@ def commands():
     for name in ("all_reduce", "estimates"):
         yield name, [*_ON_TWO_RANKS, script(name)]
     others = "products busy_cores one_rank shards memory finetune first_token launch plan first_step loading"
-    others += " explain kills"
+    others += " explain kills serving"
     yield from ((name, [script(name)]) for name in others.split())
 
 
