@@ -17,7 +17,7 @@ from meshwright.hf import example_inputs
 from meshwright.hf.media_files import read_audio, read_image
 from meshwright.hf.repository import Repository
 from tests.helpers import meshwright
-from tests.hf.kinds import save_kind
+from tests.hf.kinds import save_kind, save_llava
 
 GPT2, WHISPER, T5 = "openai-community/gpt2", "openai/whisper-tiny", "google/flan-t5-small"
 
@@ -97,20 +97,8 @@ def test_missing_input_is_refused_before_any_rank_starts(command, flags, message
 def llava(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("llava"), T.AutoTokenizer.from_pretrained(GPT2)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    model, _ = save_kind(folder, "llava")
-    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    model.config.image_token_index = len(tokenizer) - 1
-    model.save_pretrained(folder)
-    processor = T.LlavaProcessor(
-        T.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8),
-        tokenizer,
-        patch_size=4,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
-        chat_template="{% for part in messages[0].content %}{{ part.text or '<image>' }}{% endfor %}",
-    )
-    processor.save_pretrained(folder)
-    return folder, model, processor
+    template = "{% for part in messages[0].content %}{{ part.text or '<image>' }}{% endfor %}"
+    return folder, *save_llava(folder, tokenizer, template)
 
 
 def generate(model, *flags):

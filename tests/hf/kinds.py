@@ -156,3 +156,21 @@ def save_kind(folder, kind):
             parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return type(model).from_pretrained(folder), inputs
+
+
+def save_llava(folder, tokenizer, chat_template):
+    """With a processor, which is returned too. The tokenizer's last token must be `<image>`."""
+    model, _ = save_kind(folder, "llava")
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.config.image_token_index = len(tokenizer) - 1
+    model.save_pretrained(folder)
+    processor = T.LlavaProcessor(
+        T.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8),
+        tokenizer,
+        patch_size=4,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=chat_template,
+    )
+    processor.save_pretrained(folder)
+    return model, processor

@@ -15,7 +15,7 @@ from PIL import Image
 
 from meshwright.hf.pooling import Pooling
 from meshwright.hf.repository import Repository
-from tests.hf.kinds import save_kind
+from tests.hf.kinds import save_llava
 from tests.serving import servers
 from tests.serving.models import TEMPLATE, byte_tokenizer
 from tests.serving.servers import MODEL
@@ -83,20 +83,9 @@ def data_url(image, kind="PNG"):
 
 
 def test_images_get_the_unsplit_models_answers_beside_plain_text(tmp_path):
-    tokenizer, (plain, _) = byte_tokenizer(None, ["<image>"]), save_kind(tmp_path, "llava")
-    plain.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    plain.config.image_token_index = len(tokenizer) - 1
-    plain.save_pretrained(tmp_path)
     parts = "{% for part in each.content %}{{ part.text or '<image>' }}{% endfor %}"
-    processor = T.LlavaProcessor(
-        T.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8),
-        tokenizer,
-        patch_size=4,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
-        chat_template=TEMPLATE.replace("{{ each.content }}", parts),
-    )
-    processor.save_pretrained(tmp_path)
+    template = TEMPLATE.replace("{{ each.content }}", parts)
+    plain, processor = save_llava(tmp_path, byte_tokenizer(None, ["<image>"]), template)
     red, blue = (Image.new("RGB", (20, 12), colour) for colour in ("red", "blue"))
     questions = [[red], [], [blue], [red, blue]]
 

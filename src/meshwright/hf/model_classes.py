@@ -99,6 +99,12 @@ def concrete_class(kind: Any, config: Any) -> Any:
     return found[0] if isinstance(found, list | tuple) else found
 
 
+def known_class(kind: Any, config: Any, repository: Repository) -> Any:
+    """As `concrete_class`, but None too where the model may bring its own code."""
+    is_remote = repository.trust_remote_code and getattr(config, "auto_map", None)
+    return None if is_remote else concrete_class(kind, config)
+
+
 def _architecture(config: Any) -> str:
     return str(next(iter(config.architectures or ()), None))
 

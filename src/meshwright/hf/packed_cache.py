@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache
 
 from meshwright.capture.call import Arguments
 from meshwright.capture.graph import Graph
@@ -27,6 +26,7 @@ from meshwright.hf.paged_cache import (
     ORIGIN,
     Attention,
     PagedLayer,
+    PositionedCache,
     attend_to_pages,
     attending,
     attending_to_pages,
@@ -45,10 +45,11 @@ class NotPageable(MeshwrightError):
     """Raised on every rank alike. The message completes "..., because"."""
 
 
-class _ByAttentionCall(Cache):
-    """Names each call of attention after the layer that updated the cache last."""
+class _ByAttentionCall(PositionedCache):
+    """Names each call of attention after the layer that updated the cache last.
 
-    is_compileable = False
+    Its length has no meaning, and `_obstacle_in` notices a model that computes with it.
+    """
 
     def __init__(self, positions: Tensor) -> None:
         super().__init__(layers=[])
@@ -69,13 +70,6 @@ class _ByAttentionCall(Cache):
 
         attending.set(attend)
         return key, value
-
-    def get_seq_length(self, layer_idx: int = 0) -> Any:
-        """It has no meaning here, and `_obstacle_in` notices a model that computes with it."""
-        return self.positions[0]
-
-    def get_mask_sizes(self, *_: Any, **__: Any) -> Any:
-        return None, None
 
     def _attend(
         self, name: tuple[int, int], query: Tensor, key: Tensor, value: Tensor, how: Attention

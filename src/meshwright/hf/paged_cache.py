@@ -54,10 +54,22 @@ class PagedLayer:
         return self.window is not None
 
 
-class PagedCache(Cache):
-    """For steps of one token in each row. Its tensors are those of the operator `paged_attention`."""
+class PositionedCache(Cache):
+    """It knows each token's position, and no length. The mask is left to our attention function."""
 
     is_compileable = False
+    positions: Tensor
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        """A tensor, as from a `StaticCache`. It has a meaning only where all requests are equally long."""
+        return self.positions[0]
+
+    def get_mask_sizes(self, *_: Any, **__: Any) -> Any:
+        return None, None
+
+
+class PagedCache(PositionedCache):
+    """For steps of one token in each row. Its tensors are those of the operator `paged_attention`."""
 
     def __init__(self, layers: list[PagedLayer], starts: Tensor, positions: Tensor) -> None:
         super().__init__(layers=layers)  # type: ignore[arg-type]
@@ -69,13 +81,6 @@ class PagedCache(Cache):
         setattr(key, ORIGIN, (self.layers[layer_idx], value))
         attending.set(self.attend)
         return key, value
-
-    def get_seq_length(self, layer_idx: int = 0) -> Any:
-        """A tensor, as from a `StaticCache`. It has a meaning only where all requests are equally long."""
-        return self.positions[0]
-
-    def get_mask_sizes(self, *_: Any, **__: Any) -> Any:
-        return None, None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
         layer, cached_value = getattr(key, ORIGIN, (None, None))

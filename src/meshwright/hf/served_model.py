@@ -10,7 +10,7 @@ import transformers
 from meshwright.distributed.world import World
 from meshwright.errors import LoadError
 from meshwright.hf.context_length import context_length
-from meshwright.hf.model_classes import concrete_class, likely_classes, saved_class
+from meshwright.hf.model_classes import known_class, likely_classes, saved_class
 from meshwright.hf.pooling import MODULES, Pooling
 from meshwright.hf.repository import Repository
 
@@ -34,8 +34,7 @@ class ServedModel:
         base, config, tokenizer = repository.base_config_and_tokenizer()
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # this also ends any saved truncation
             raise LoadError(f"The tokenizer of {base.name} knows no token. Are its files missing?")
-        is_remote = repository.trust_remote_code and getattr(config, "auto_map", None)
-        kind = None if is_remote else concrete_class(likely_classes(config, base)[0], config)
+        kind = known_class(likely_classes(config, base)[0], config, base)
         if getattr(kind, "main_input_name", "input_ids") != "input_ids":
             raise LoadError(
                 f"{base.name} starts from more than text, so it cannot be served. Use `meshwright generate` "

@@ -13,7 +13,7 @@ import transformers
 from meshwright.capture.own_forward import OWN_CLASS
 from meshwright.distributed.init import current_job
 from meshwright.errors import MeshwrightError
-from meshwright.hf.model_classes import concrete_class, likely_classes, saved_class
+from meshwright.hf.model_classes import known_class, likely_classes, saved_class
 from meshwright.hf.pretrained import load
 from meshwright.hf.prompts import Prompt, prompt_for, require_generating
 from meshwright.hf.repository import Repository
@@ -66,8 +66,7 @@ def _prepare(request: Request, repository: Repository) -> tuple[Any, Any, Prompt
     base, config, tokenizer = repository.base_config_and_tokenizer()
     has_media = bool(request.images or request.audio)
     kind = saved_class(config, base) if has_media else likely_classes(config, base)[0]
-    is_remote = request.trust_remote_code and getattr(config, "auto_map", None)
-    prompt = prompt_for(request, base, config, None if is_remote else concrete_class(kind, config), tokenizer)
+    prompt = prompt_for(request, base, config, known_class(kind, config, base), tokenizer)
     return kind if has_media else None, tokenizer, prompt
 
 

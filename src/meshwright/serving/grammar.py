@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import subprocess
 import sys
 import threading
 from collections.abc import Collection
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from meshwright.serving.errors import RequestError
+from meshwright.support.child_processes import ChildProcesses, Command
 
 MOST_SCHEMA_BYTES = 1 << 18
 _TRIAL_SECONDS = 10
@@ -37,12 +37,8 @@ def json_rule(schema: dict[str, Any]) -> str:
 @functools.lru_cache(maxsize=256)
 def _compiles_safely(grammar: str) -> bool:
     """Native code cannot be interrupted, and if it overflows its stack or memory, the process ends."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
-    try:
-        trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=_TRIAL_SECONDS)
-    except subprocess.TimeoutExpired:
-        return False
-    return trial.returncode == 0
+    words = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
+    return ChildProcesses().run(Command(words, stdin=grammar.encode()), _TRIAL_SECONDS).code == 0
 
 
 class Matcher:
