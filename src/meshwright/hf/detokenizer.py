@@ -48,7 +48,8 @@ class Detokenizer:
     def _decoded(self) -> str:
         if self._backend is not None:
             return str(self._backend.decode(self._ids, skip_special_tokens=self._skips_special))
-        known = [each for each in self._ids if each < len(self._tokenizer)]
+        size = len(self._tokenizer)
+        known = [each for each in self._ids if each < size]
         options = {"skip_special_tokens": self._skips_special, "clean_up_tokenization_spaces": False}
         return str(self._tokenizer.decode(known, **options))
 

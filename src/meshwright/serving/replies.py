@@ -20,8 +20,6 @@ _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 class Reply:
-    streams = False
-
     def __init__(self, tasks: Sequence[Task], model: str) -> None:
         self.tasks, self._model = tasks, model
 
@@ -103,8 +101,9 @@ class CompletionReply(TextReply):
 
     def _choice(self, index: int, outputs: Sequence[Output]) -> Json:
         generation, text = self._generations[index], "".join(each.text for each in outputs)
+        has_logprobs = generation.params.logprobs is not None
         rows: list[tuple[Any, ...]] = []
-        if not self._sent[index]:
+        if not self._sent[index] and (self._echoes or has_logprobs):
             prompt, ids = self._prompts[index // self._body.n], generation.tokens[: generation.prompt_length]
             prompt = prompt if isinstance(prompt, str) else self._tokens.text(ids)
             self._offsets[index] = _Offsets(len(prompt))
@@ -112,8 +111,9 @@ class CompletionReply(TextReply):
                 text = prompt + text
                 rows = self._rows([(ids[0], None, None), *generation.prompt_logprobs], _Offsets(0, prompt))
         rows += self._rows([each.logprobs for each in outputs if each.logprobs], self._offsets[index])
-        columns = {name: [row[at] for row in rows] for at, name in enumerate(_COLUMNS)}
-        logprobs = None if generation.params.logprobs is None else columns
+        logprobs = (
+            {name: [row[at] for row in rows] for at, name in enumerate(_COLUMNS)} if has_logprobs else None
+        )
         return {
             "index": index,
             "text": text,

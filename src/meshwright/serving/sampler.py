@@ -77,7 +77,7 @@ class Sampler:
         if rows := [row for row, each in enumerate(generations) if each.params.temperature]:
             drawing = [generations[row] for row in rows]
             temperatures = self._column([each.params.temperature for each in drawing])
-            weights = self._rows(scores, rows).sub_(self._rows(tops.clone(), rows)).div_(temperatures).exp_()
+            weights = self._rows(scores, rows).sub_(self._rows(tops, rows)).div_(temperatures).exp_()
             tokens[self._indices(rows)] = self._draw(drawing, self._truncated(drawing, weights))
         return tokens, tops[:, 0]
 
