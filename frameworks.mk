@@ -22,3 +22,12 @@ test-optimizers: setup .venv-optimizers/.installed
 .venv-lm-eval/.installed: tests/serving/lm_eval.txt | setup
 	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target .venv-lm-eval --requirement $<
 	touch $@
+
+# Rewrites the quantized checkpoints that the tests read. Only this needs the libraries that define the formats.
+.PHONY: quantized-fixtures
+quantized-fixtures: setup .venv-quantizers/.installed
+	OMP_NUM_THREADS=1 PYTHONPATH=.venv-quantizers $(VENV)/bin/python tests/quantization/fixtures/make_fixtures.py
+
+.venv-quantizers/.installed: tests/quantization/fixtures/libraries.txt | setup
+	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target .venv-quantizers --requirement $<
+	touch $@
