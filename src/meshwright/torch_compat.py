@@ -129,6 +129,7 @@ make_subclass = Tensor._make_subclass  # 2.10 to 2.14
 make_wrapper_subclass = Tensor._make_wrapper_subclass  # 2.10 to 2.14
 swap_contents = torch._C._swap_tensor_impl  # 2.10 to 2.14; `swap_tensors` refuses a weakly referenced tensor
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # 2.10 to 2.14
+DATA_DESCRIPTOR = vars(torch._C.TensorBase)["data"]  # 2.10 to 2.14
 GRAD_DESCRIPTOR = vars(torch._C.TensorBase)["grad"]  # 2.10 to 2.14
 IS_PARAMETER = "_is_param"  # 2.10 to 2.14; with this attribute, any tensor passes for an `nn.Parameter`
 

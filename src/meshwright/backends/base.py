@@ -15,6 +15,7 @@ from meshwright.distributed.world import World
 from meshwright.lowering.codegen import Program, generate
 from meshwright.lowering.group import Group
 from meshwright.lowering.rank_graph import RankGraph
+from meshwright.quantization.weight import QuantizedWeight
 
 Generate: TypeAlias = Callable[
     [RankGraph, Sequence[int], Mapping[str, torch.Tensor], Sequence[Group], torch.device], Program
@@ -58,6 +59,8 @@ class Backend:
     """The class in the device's torch module that captures launches, to replay them as one."""
     decodes_on_pages: Callable[[], bool] | None = None
     """For a device without such graphs: whether this rank has the kernels that make a paged cache pay."""
+    adopt_quantized: Callable[[Sequence[QuantizedWeight], World], None] = lambda weights, world: None
+    """Gives newly loaded weights a `Packed` that has the device's kernels. Every rank calls it."""
     before_training: Callable[[], None] = lambda: None
     """Called once a model that is to be trained has its weights."""
 

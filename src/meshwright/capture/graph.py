@@ -101,6 +101,18 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
     """When training: the outputs from which others are computed, each with those others."""
     kept_whole: tuple[str, ...] = ()
     """For a sketch: the weights whose class the model asks for. A shard is of another class."""
+    stored_bits: dict[str, float] = {}
+    """For each quantized parameter, the bits that an element takes with its share of the scales."""
+
+    @functools.cached_property
+    def quantized(self) -> dict[str, float]:
+        """As `stored_bits`, with the views and casts of those parameters, which stay quantized."""
+        bits = dict(self.stored_bits)
+        for op in self.ops if bits else ():
+            is_view = op.annotation or op.kind in ("aten.permute", "aten.detach", "aten.to")
+            if is_view and op.inputs[0].name in bits:
+                bits[op.results[0].name] = bits[op.inputs[0].name]
+        return bits
 
     @functools.cached_property
     def needs_gradient(self) -> frozenset[str]:

@@ -68,7 +68,9 @@ def _placeholder(parameter: torch.Tensor) -> torch.nn.Parameter:
     value = torch.full(
         (), torch.nan if parameter.is_floating_point() else 0, dtype=parameter.dtype, device="cpu"
     )
-    return torch.nn.Parameter(value.expand(parameter.shape), parameter.requires_grad)
+    placeholder = torch.nn.Parameter(value.expand(parameter.shape), parameter.requires_grad)
+    vars(placeholder).update(vars(parameter))
+    return placeholder
 
 
 def lora_config(adapter: Any) -> Any:

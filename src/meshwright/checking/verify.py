@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from meshwright.capture.model_copy import copy_sharing
+from meshwright import torch_compat
+from meshwright.capture.model_copy import copy_on_same_memory, copy_sharing
 from meshwright.capture.precision import on_one_device
 from meshwright.capture.pytree import Flattener
 from meshwright.checking.compare import backward, relative_error, rounding_floors, tolerance
@@ -18,12 +19,15 @@ from meshwright.distributed.thread_world import run_ranks
 from meshwright.distributed.world import World
 from meshwright.planning.plan import Plan, as_module
 from meshwright.planning.plan import plan as make_plan
+from meshwright.quantization.schemes import targets_of
 from meshwright.runtime.engine import EngineConfig
 from meshwright.runtime.module import SplitModule, engine_of
 from meshwright.runtime.parallelize import parallelize_in, require_values
 from meshwright.sharding.dist_op import DistOp
 from meshwright.sharding.mesh import Mesh
+from meshwright.weights.quantized.rounding import quantizing
 from meshwright.weights.shard import shard_in
+from meshwright.weights.sources import Computed
 
 
 @dataclass(frozen=True)
@@ -76,8 +80,11 @@ def verify_plan(
 ) -> Verification:
     module, random_state = as_module(model), torch.get_rng_state()
     require_values(module)
+    if plan._placed.execution.quantize and not plan._placed.graph.train:
+        module = _with_frozen(module, targets_of(module, plan._placed.execution.quantize, trains=False))
     # The oracle shares the parameters, which it only reads, and has buffers of its own.
     oracle = copy_sharing(module, module.parameters())
+    _round_weights(oracle, plan._placed.execution.quantize)
 
     def run(called: torch.nn.Module, own: Any) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
         own_args, own_kwargs, inputs = own
@@ -130,6 +137,25 @@ def verify_plan(
         operator = first_divergence(ran, module, copy_of_call(args, kwargs)[2], limit)
     torch.set_rng_state(random_state)
     return Verification(ok, operator, output_error, gradient_error, limit, plan.device_type)
+
+
+def _with_frozen(module: torch.nn.Module, names: Iterable[str]) -> torch.nn.Module:
+    copy = copy_on_same_memory(module)
+    for name in names:
+        copy.get_parameter(name).requires_grad = False
+    return copy
+
+
+def _round_weights(oracle: torch.nn.Module, quantize: str | None) -> None:
+    """Makes it the dense model of the values that `quantize` gives."""
+    rounded = {}
+    for name, target in targets_of(oracle, quantize, trains=True).items():
+        weight = oracle.get_parameter(name)
+        source = quantizing(name, Computed(tuple(weight.shape), weight.dtype, weight.detach), *target)
+        values = source.load({}, weight.device, weight.dtype)
+        rounded[id(weight)] = torch.nn.Parameter(values, requires_grad=False)
+    for table in map(torch_compat.parameter_table, oracle.modules()):
+        table.update({name: rounded[id(each)] for name, each in table.items() if id(each) in rounded})
 
 
 def _whole(split: torch.nn.Module, name: str, gradient: torch.Tensor) -> torch.Tensor:

@@ -39,12 +39,20 @@ def load(
     with_weights: bool,
     trust_remote_code: bool,
     default_dtype: str | None = None,
+    gguf_file: str | None = None,
+    adapter: str | None = None,
 ) -> Subject:
     file, _, function = name.rpartition(":")
     if name.endswith(".py") and not os.path.isdir(name):
         raise LoadError(f"{name} needs the function that returns (model, args, kwargs), as in {name}:build.")
     if file.endswith(".py"):
-        for flag, value in {"--batch": batch, "--seq": seq, "--dtype": dtype}.items():
+        for flag, value in {
+            "--batch": batch,
+            "--seq": seq,
+            "--dtype": dtype,
+            "--gguf-file": gguf_file,
+            "--adapter": adapter,
+        }.items():
             if value is not None:
                 raise MeshwrightError(f"{flag} cannot be used with {name}, which makes its own inputs.")
         return Subject(name, *_checked(_call(Path(file).expanduser(), function), name))
@@ -54,9 +62,11 @@ def load(
     from meshwright.hf.repository import Repository
     from meshwright.hf.state import STATE
 
-    repository = Repository(os.path.expanduser(name), {}, trust_remote_code)
-    build = example_inputs.to_verify if with_weights else example_inputs.to_plan
-    built = build(repository, batch or default_batch, seq, dtype or default_dtype, train)
+    repository = Repository(
+        os.path.expanduser(name), {"gguf_file": gguf_file} if gguf_file else {}, trust_remote_code
+    )
+    call = (repository, batch or default_batch, seq, dtype or default_dtype, train)
+    built = example_inputs.to_verify(*call, adapter) if with_weights else example_inputs.to_plan(*call)
     return Subject(f"{name} ({built.description})", built.model, (), built.kwargs, STATE, built.search)
 
 

@@ -42,6 +42,13 @@ NoSearch = Annotated[
     bool, Option("--no-search", help="Only propagate the pins and annotations.", rich_help_panel=SPLITTING)
 ]
 
+Quantize = Annotated[
+    str | None, Option(help="int8 or int4: quantize the weights while loading.", rich_help_panel=SIZES)
+]
+GgufFile = Annotated[
+    str | None, Option(metavar="FILE", help="Which .gguf file of MODEL to read.", rich_help_panel=SIZES)
+]
+
 Recompute = Annotated[
     bool,
     Option("--recompute", help="Keep fewer activations, and compute them again.", rich_help_panel=TRAINING),

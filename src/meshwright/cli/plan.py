@@ -38,6 +38,8 @@ def plan(
         int | None, Option(min=1, help="Tokens per sequence. Default: 256.", rich_help_panel=shared.SIZES)
     ] = None,
     dtype: Annotated[str | None, Option(help="Default: the config's.", rich_help_panel=shared.SIZES)] = None,
+    quantize: shared.Quantize = None,
+    gguf_file: shared.GgufFile = None,
     strategy: shared.Strategy = "auto",
     shard: shared.Shard = None,
     no_search: shared.NoSearch = False,
@@ -79,6 +81,7 @@ def plan(
         shard=shard,
         no_search=no_search,
         precision=precision,
+        quantize=quantize,
         recompute=recompute,
         microbatches=microbatches,
         chunks=chunks,
@@ -101,6 +104,7 @@ def plan(
                 train=train,
                 with_weights=False,
                 trust_remote_code=trust_remote_code,
+                gguf_file=gguf_file,
             )
         with progress.stage("Planning"):
             found = _search(subject, axes, options)

@@ -28,12 +28,18 @@ def verify(
         int | None, Option(min=1, help="Tokens per sequence. Default: 16.", rich_help_panel=shared.SIZES)
     ] = None,
     dtype: Annotated[str | None, Option(help="Default: float32.", rich_help_panel=shared.SIZES)] = None,
+    quantize: shared.Quantize = None,
+    gguf_file: shared.GgufFile = None,
     strategy: shared.Strategy = "auto",
     shard: shared.Shard = None,
     no_search: shared.NoSearch = False,
     precision: shared.Precision = None,
     recompute: shared.Recompute = False,
     chunks: shared.Chunks = None,
+    adapter: Annotated[
+        str | None,
+        Option(metavar="FOLDER", help="A LoRA adapter that PEFT saved.", rich_help_panel=shared.TRAINING),
+    ] = None,
     as_json: shared.AsJson = False,
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
@@ -56,6 +62,7 @@ def verify(
         shard=shard,
         no_search=no_search,
         precision=precision,
+        quantize=quantize,
         recompute=recompute,
         chunks=chunks,
     )
@@ -72,6 +79,8 @@ def verify(
                 train=train,
                 with_weights=True,
                 trust_remote_code=trust_remote_code,
+                gguf_file=gguf_file,
+                adapter=adapter,
             )
         with progress.stage("Comparing"):
             result = mw.verify(subject.model, subject.args, subject.kwargs, mesh=mw.Mesh(**axes), **options)

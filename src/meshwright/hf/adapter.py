@@ -34,8 +34,10 @@ class Adapter:
 
         every = self._wrapper.state_dict(keep_vars=True)
         own = get_peft_model_state_dict(self._wrapper, dict(every), save_embedding_layers=False)
+        self.own = set(map(id, own.values()))
+        """The ids of the adapter's weights."""
         self._stored = _matched(file, stored, own, every) if file else {}
-        self._has_embeddings = bool(self._stored.keys() - set(map(id, own.values())))
+        self._has_embeddings = bool(self._stored.keys() - self.own)
         first = {id(each): name for name, each in named_weights(base).items()}
         self._base_names = {name: first[id(each)] for name, each in base.state_dict(keep_vars=True).items()}
 

@@ -19,7 +19,7 @@ from meshwright.capture.lora import adapted
 from meshwright.distributed.thread_world import run_ranks
 from meshwright.distributed.world import World
 from meshwright.errors import LoadError, MeshwrightError
-from meshwright.hf import meta_model
+from meshwright.hf import meta_model, quantization
 from meshwright.hf.compat import cache_argument
 from meshwright.hf.example_calls import ExampleCalls, without_call
 from meshwright.hf.input_shapes import Inputs, UnknownInput, main_input
@@ -28,6 +28,7 @@ from meshwright.hf.reading import read_model
 from meshwright.hf.repository import Repository
 from meshwright.planning.placed_graph import PlacedGraph
 from meshwright.planning.planner import Planner
+from meshwright.quantization.layers import quantization_of
 from meshwright.support.progress import SILENT
 from meshwright.weights.names import named_weights
 from meshwright.weights.sources import FromRankZero
@@ -51,9 +52,11 @@ def to_plan(repository: Repository, batch: int, seq: int | None, dtype: str | No
     """Reads only the configs; the parameters have no values. A causal model fills a KV cache."""
     repository, adapter = repository.base_and_adapter()
     config = repository.config()
+    checkpoint = quantization.take_settings(config, repository)
     chosen = meta_model.choose_dtype(dtype, config, {}, has_bfloat16=True)
     kind = (adapter and adapted_class(adapter)) or saved_class(config, repository)
     model = meta_model.build(repository, config, chosen, kind).train(train)
+    quantization.mark_planned(model, checkpoint, repository)
     model = adapted(model, adapter, train).get_base_model() if adapter else model
     inputs, why = Inputs(model, batch, chosen), ""
     try:
@@ -77,11 +80,18 @@ def to_plan(repository: Repository, batch: int, seq: int | None, dtype: str | No
     return replace(example, search=search)
 
 
-def to_verify(repository: Repository, batch: int, seq: int | None, dtype: str | None, train: bool) -> Example:
+def to_verify(
+    repository: Repository,
+    batch: int,
+    seq: int | None,
+    dtype: str | None,
+    train: bool,
+    adapter: str | None = None,
+) -> Example:
     """Real weights and seeded inputs. The model is in eval mode, since dropout would differ between runs."""
-    base, adapter = repository.base_and_adapter()
-    kind = (adapter and adapted_class(adapter)) or saved_class(base.config(), base)
-    (model,) = run_ranks(1, lambda world: _with_weights(world, repository, kind, dtype or "float32"))
+    base, saved = repository.base_and_adapter()
+    kind = (saved and adapted_class(saved)) or saved_class(base.config(), base)
+    (model,) = run_ranks(1, lambda world: _with_weights(world, repository, kind, dtype or "float32", adapter))
     inputs = Inputs(model, batch, model.dtype, torch.Generator().manual_seed(0))
     has_towers = any(hasattr(model.config, name) for name in ("vision_config", "audio_config"))
     if seq is None and (has_towers or not _runs(inputs)) and (example := _processed(base, inputs, train)):
@@ -96,15 +106,17 @@ def to_verify(repository: Repository, batch: int, seq: int | None, dtype: str | 
     return example
 
 
-def _with_weights(world: World, repository: Repository, kind: Any, dtype: str) -> Any:
-    model, sources, _ = read_model(world, repository, trains=False, dtype=dtype, model_class=kind)
+def _with_weights(world: World, repository: Repository, kind: Any, dtype: str, adapter: str | None) -> Any:
+    model, sources, lora = read_model(world, repository, dtype=dtype, model_class=kind, adapter=adapter)
     weights = named_weights(model)
     for name, source in sources.items():
         if isinstance(source, FromRankZero):
             source.agree(world)
         values = source.read({}).to(weights[name].dtype)
         if isinstance(weights[name], torch.nn.Parameter):
-            values = torch.nn.Parameter(values, values.is_floating_point())
+            is_frozen = quantization_of(weights[name]) or (lora and id(weights[name]) not in lora.own)
+            values = torch.nn.Parameter(values, values.is_floating_point() and not is_frozen)
+            vars(values).update(vars(weights[name]))
         torch.utils.swap_tensors(weights[name], values)  # in place, so tied weights stay tied
     return model
 

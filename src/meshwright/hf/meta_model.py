@@ -24,7 +24,7 @@ _building = threading.Lock()
 def choose_dtype(asked: Any, config: Any, tensors: Mapping[str, Source], has_bfloat16: bool) -> torch.dtype:
     """As asked, or else the checkpoint's where every device supports it, and float32 where not."""
     if asked in (None, "auto"):
-        stored = (tensor.dtype for tensor in tensors.values() if tensor.dtype.is_floating_point)
+        stored = (tensor.dtype for tensor in tensors.values() if tensor.dtype in _DTYPES.values())
         dtype = config.dtype if config.dtype in _DTYPES.values() else next(stored, torch.float32)
         return torch.float32 if dtype == torch.bfloat16 and not has_bfloat16 else dtype
     dtype = _DTYPES.get(asked.removeprefix("torch."), asked) if isinstance(asked, str) else asked

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from meshwright.distributed.world import World
 from meshwright.errors import LoadError
-from meshwright.hf import meta_model, weight_mapping
+from meshwright.hf import meta_model, quantization, weight_mapping
 from meshwright.hf.adapter import Adapter
 from meshwright.hf.arguments import PLANNING_OPTIONS, LoadArguments, require_known
 from meshwright.hf.model_classes import adapted_class, concrete_class, likely_classes
@@ -77,6 +77,7 @@ def read_model(
         if saved or adapter is not None:
             lora = Adapter(model, saved or adapter, trains)
             whole = Unloaded(lora.model, lora.sources(whole.sources), lora)
+        quantization.mark_stored(whole.model, whole.sources)
         if world.rank == 0:
             _warn_of_random(model, new, whole.sources)
         return whole
@@ -102,8 +103,10 @@ def _matched(
     config, settings = arguments.read_config(repository)
     kinds = [model_class] if model_class else likely_classes(config, repository)
     require_known(settings, config, concrete_class(kinds[-1], config))
+    checkpoint = quantization.take_settings(config, repository)
     stored = repository.tensors(config)
     chosen = meta_model.choose_dtype(dtype, config, stored, has_bfloat16)
+    stored = checkpoint.weights(stored) if checkpoint else stored
 
     def matched(kind: Any) -> tuple[Any, dict[str, Source]]:
         model = meta_model.build(repository, copy.deepcopy(config), chosen, kind, **settings)

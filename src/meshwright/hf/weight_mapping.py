@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 import warnings
@@ -16,11 +17,16 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from meshwright import torch_compat
 from meshwright.errors import LoadError
+from meshwright.quantization.layers import is_conv1d
 from meshwright.weights.names import named_weights
-from meshwright.weights.safetensors_file import quantized
+from meshwright.weights.quantized.source import QuantizedSource
+from meshwright.weights.safetensors_file import holds_codes, quantized
 from meshwright.weights.sources import Computed, Source
 
 _COMPARED_ROWS = 1024
+_ON_SOURCES: set[type] = {loading.MergeModulelist, loading.Concatenate}
+"""These work on sources, part by part."""
+_ON_QUANTIZED_SOURCES: set[type] = {loading.Transpose, loading.Chunk}
 
 
 class _Part(NamedTuple):
@@ -54,13 +60,16 @@ def match(
     for own_name, tensor in named_weights(model).items():
         if id(tensor) not in by_tensor:
             if isinstance(tensor, torch.nn.Parameter):
+                _require_no_codes(own_name, stored)
                 _require_optional(model, own_name, id(tensor) in body, leeway, name)
             continue
         key, source = by_tensor[id(tensor)]
         if source.dtype.is_complex and not tensor.is_complex():
             raise _mismatch(name, f"{key} is stored as {source.dtype}, and the model's is {tensor.dtype}")
-        if tensor.is_floating_point() and not source.dtype.is_floating_point and tensor.is_meta:
+        if tensor.is_floating_point() and holds_codes(source) and tensor.is_meta:
             raise quantized(f"{key} is stored as {source.dtype}")
+        if isinstance(source, QuantizedSource) and is_conv1d(model.get_submodule(key.rpartition(".")[0])):
+            source = source if source.is_transposed else source.mT  # it was quantized as a linear layer
         if source.shape != tuple(tensor.shape):
             if leeway.other_shapes:
                 continue
@@ -68,11 +77,24 @@ def match(
                 name, f"{key} has shape {list(source.shape)}, and the config needs {list(tensor.shape)}"
             )
         sources[own_name] = source
+    unexpected = [key for key in unexpected if not _is_spare_bias(key, stored)]
     if surplus := _surplus(model, unexpected):
         if not leeway.fewer_layers:
             raise _mismatch(name, f"it holds {surplus}, which the config leaves out")
         warnings.warn(f"{name} holds {surplus}, which the given config leaves out.", stacklevel=1)
     return sources
+
+
+def _require_no_codes(missing: str, stored: Mapping[str, Source]) -> None:
+    for key in (f"{missing.removesuffix('.weight')}.qweight", f"{missing}_packed", f"{missing}_blocks"):
+        if key in stored:
+            raise quantized(f"it holds {key}")
+
+
+def _is_spare_bias(key: str, stored: Mapping[str, Source]) -> bool:
+    """AutoGPTQ saved a bias of zeros for each layer that has none."""
+    weight = stored.get(f"{key.removesuffix('.bias')}.weight")
+    return isinstance(weight, QuantizedSource) and key in stored and not stored[key].read({}).any()
 
 
 def _require_optional(model: Any, missing: str, is_in_body: bool, leeway: Leeway, name: str) -> None:
@@ -122,9 +144,17 @@ def convert(
     for target, parts in groups.items():
         converter = converter_of[parts[0].pattern]
         run = partial(_run_converter, model, converter, target, parts)
-        if all(type(step) in (loading.MergeModulelist, loading.Concatenate) for step in converter.operations):
-            found |= run(lambda source: source)  # stacking and joining work on sources, part by part
-            continue
+        steps = {type(step) for step in converter.operations}
+        is_quantized = all(isinstance(part.source, QuantizedSource) for part in parts)
+        if steps <= _ON_SOURCES | (_ON_QUANTIZED_SOURCES if is_quantized else set()):
+            with contextlib.suppress(TypeError):  # as when it chunks the columns
+                found |= run(lambda source: source)
+                continue
+        if is_quantized:
+            warnings.warn(
+                f"The model rearranges {parts[0].key}, so that is held dequantized, which takes more memory.",
+                stacklevel=1,
+            )
         for key, meta in run(
             lambda source: torch.empty(source.shape, dtype=source.dtype, device="meta")
         ).items():

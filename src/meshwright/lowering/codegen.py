@@ -21,6 +21,7 @@ from meshwright.lowering import gather_queue, grad_sync, intrinsics, kv_append, 
 from meshwright.lowering.autograd_collectives import nothing
 from meshwright.lowering.group import Group
 from meshwright.lowering.rank_graph import RankGraph
+from meshwright.quantization.packed import Packed
 from meshwright.sharding.op import DEVICE, Complex, Constant, Items, Op, Value, from_name, resolve
 from meshwright.sharding.sizes import FUNCTIONS, Expr, Symbol, spell
 
@@ -146,7 +147,7 @@ class _Writer:
             return f"complex({spell(arg.real)}, {spell(arg.imag)})"
         if isinstance(arg, Symbol | Expr | bool | int | float):
             return spell(arg)
-        if callable(arg):
+        if callable(arg) or isinstance(arg, Packed):
             return self._bind(type(arg).__name__.lower(), arg, id(arg))
         return "None" if arg is None else repr(str(arg))
 

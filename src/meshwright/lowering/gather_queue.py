@@ -43,7 +43,7 @@ class Queue:
         for each in range(index, depth + 1):
             if each not in self._started and each in self.shards:
                 partition, _, _, casts = self._gathers[each]
-                shard = functools.reduce(Tensor.to, casts, self.shards[each].tensor)
+                shard = functools.reduce(Tensor.to, casts, self.shards[each].tensor).to_dense()
                 self._started[each] = self.group.start_gather(shard, partition)
         return self._started.pop(index)()
 

@@ -87,7 +87,7 @@ class _RegatheredWeight:
         return unpack
 
     def recall(self, _: object) -> None:
-        whole = (self._prefetched or self._shard)()
+        whole = (self._prefetched or self._shard)().to_dense()
         for axis, partition in self._route:
             whole = self._groups[axis].gather(whole, partition)
         self._whole, self._waiting = whole if self._lent else None, self._lent

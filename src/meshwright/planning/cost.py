@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +37,8 @@ _UNKNOWN_SIZE = 16
 """Assumed for a size that depends on a tensor's values."""
 _BACKWARD = 2
 """A backward pass does about twice the work of the forward one; of a product, once per learning factor."""
+_DEQUANTIZING = 2
+"""Passes over a weight's dense bytes."""
 
 
 def _nominal(
@@ -73,10 +75,16 @@ class Staging(NamedTuple):
 
 class Costs:
     def __init__(
-        self, mesh: Mesh, hardware: Sequence[Profile], sizes: Sizes, blocked: Collection[str] = ()
+        self,
+        mesh: Mesh,
+        hardware: Sequence[Profile],
+        sizes: Sizes,
+        blocked: Collection[str] = (),
+        quantized: Mapping[str, float] = {},
     ) -> None:
-        """`hardware` has one profile, or one for each of the mesh's ranks. `blocked` names the NZ weights."""
-        self.blocked = blocked
+        """`hardware` has one profile, or one for each of the mesh's ranks. `blocked` names the NZ weights,
+        and `quantized` is the graph's."""
+        self.blocked, self.quantized = blocked, quantized
         self.mesh, self.hardware, self.sizes = mesh, tuple(hardware), dict(sizes)
         self.operator_seconds = max(each.operator_seconds for each in hardware)
         self._latency = max(each.collective_seconds for each in hardware)
@@ -88,20 +96,28 @@ class Costs:
         self._largest_share = functools.cache(lambda layout: float(self._shares(layout).max()))
 
     def on(self, mesh: Mesh) -> Costs:
-        return Costs(mesh, self.hardware, self.sizes, self.blocked)
+        return Costs(mesh, self.hardware, self.sizes, self.blocked, self.quantized)
 
     def resized(self, symbol: Symbol, size: int) -> Costs:
-        return Costs(self.mesh, self.hardware, self.sizes | {symbol.number: size}, self.blocked)
+        return Costs(
+            self.mesh, self.hardware, self.sizes | {symbol.number: size}, self.blocked, self.quantized
+        )
 
     def whole_bytes(self, value: Value) -> int:
         return math.prod(map(self.size, value.shape)) * int(from_name(value.dtype).itemsize)
 
-    def bytes_by_rank(self, value: Value, layout: Layout) -> NDArray[np.int64]:
+    def stored_share(self, value: Value) -> float:
+        """The part of its dense bytes that it takes in memory."""
+        bits = self.quantized.get(value.name)
+        return 1.0 if bits is None else bits / 8 / int(from_name(value.dtype).itemsize)
+
+    def bytes_by_rank(self, value: Value, layout: Layout, is_dequantized: bool = False) -> NDArray[np.int64]:
         if value.name in self.blocked:
             shapes: Any = (local_shape(value.shape, layout, self.mesh, at) for at in self._coordinates)
             item = from_name(value.dtype).itemsize
             return np.array([nz_elements(shape, value.dtype) * item for shape in shapes])
-        return np.rint(self.whole_bytes(value) * self._shares(layout)).astype(np.int64)
+        size = self.whole_bytes(value) * (1 if is_dequantized else self.stored_share(value))
+        return np.rint(size * self._shares(layout)).astype(np.int64)
 
     def largest_bytes(self, value: Value, layout: Layout) -> float:
         return self.whole_bytes(value) * self._largest_share(layout)
@@ -111,7 +127,10 @@ class Costs:
         op, tensors = rule.op, rule.op.tensors
         if op.annotation or not tensors:
             return 0.0
-        sizes = [self.largest_bytes(value, layout) for value, layout in zip(tensors, choice, strict=True)]
+        sizes = [
+            self.largest_bytes(*each) * self.stored_share(each[0])
+            for each in zip(tensors, choice, strict=True)
+        ]
         slots = range(len(tensors)) if rule.bytes_from is None else rule.bytes_from
         forward = sum(sizes[slot] for slot in slots) / self._bandwidth
         factors = [slot for slot, value in enumerate(op.inputs[:3]) if value.ndim > 1 and rule.multiply_adds]
@@ -166,6 +185,11 @@ class Costs:
         return 17 * self.largest_bytes(parameter, layout) / self._bandwidth
 
     def step_seconds(self, value: Value, step: Step) -> float:
+        """A quantized weight is dequantized for it."""
+        dense = self.largest_bytes(value, step.before) if value.name in self.quantized else 0
+        return self._collective_seconds(value, step) + _DEQUANTIZING * dense / self._bandwidth
+
+    def _collective_seconds(self, value: Value, step: Step) -> float:
         if not step.communicates:
             return self.operator_seconds
         parts, held = self.mesh.shape[step.axis], self.largest_bytes(value, step.before)
@@ -267,4 +291,6 @@ def gradient_sums(steps: Sequence[Step], layout: Layout, axes: Sequence[int]) ->
 def blocked_weights(graph: Graph, nz_weights: bool) -> frozenset[str]:
     if graph.train or not nz_weights:
         return frozenset()
-    return kept_as_nz(graph.ops, [value.name for value in graph.parameters])
+    return kept_as_nz(
+        graph.ops, [value.name for value in graph.parameters if value.name not in graph.stored_bits]
+    )

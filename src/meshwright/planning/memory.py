@@ -176,7 +176,7 @@ class _Timeline:
             sides = [step.after] + [step.before] * (is_backward and step.kind == "reduce-scatter")
             for side, until in zip(sides, (last, first), strict=False):
                 part = "communication" if until == first else "activations"
-                size = costs.bytes_by_rank(value, side)
+                size = costs.bytes_by_rank(value, side, is_dequantized=True)
                 self.spans.append(_Span(part, None, size, first, until, self._share(value, first, until)))
             if staging := costs.staging(value, step).size:
                 size = np.full(costs.mesh.size, staging)
@@ -184,7 +184,7 @@ class _Timeline:
         if self._graph.device_type != "cpu":  # CPU ranks of one host have nothing to overlap a gather with
             for move, start, use in gathered_ahead(self._placed, costs, every, self._region_of):
                 first, last = (start, use - 1) if start < use else (self._back(start), self._back(use) - 1)
-                size = costs.bytes_by_rank(move.value, move.step.after)
+                size = costs.bytes_by_rank(move.value, move.step.after, is_dequantized=True)
                 self.spans.append(_Span("communication", None, size, first, last, 1))
         groups = sum(parts > 1 for parts in costs.mesh.shape)
         reserved = np.resize([each.bytes_per_group * groups for each in costs.hardware], costs.mesh.size)
@@ -196,6 +196,7 @@ def _owners(graph: Graph) -> dict[str, str]:
     owners: dict[str, str] = {}
     for op in graph.ops:
         is_view = resolve(op.target).is_view and op.kind not in ("aten.to", "aten.contiguous")
+        is_view |= any(value.name in graph.quantized for value in op.results)
         is_alias = bool(op.aliased) and op.aliased[0] < len(op.inputs) <= op.aliased[-1]
         if is_view or is_alias:
             source = op.inputs[op.aliased[0] if is_alias else 0].name

@@ -12,13 +12,15 @@ from meshwright.devices.ascend.formats import weights_are_nz
 from meshwright.devices.profiles import Profile, load_profile
 from meshwright.errors import PlanError
 from meshwright.planning.placed_graph import Execution
+from meshwright.quantization.schemes import SCHEMES
 from meshwright.sharding.annotation import Spec
 from meshwright.sharding.mesh import Mesh
 from meshwright.support.units import parse_bytes
 
 STRATEGIES = ("auto", "tensor", "data", "fsdp", "pipeline")
 _NAMES = (
-    "strategy, shard, search, memory, hardware, train, precision, recompute, inputs, microbatches and chunks"
+    "strategy, shard, search, memory, hardware, train, precision, quantize, recompute, inputs, microbatches "
+    "and chunks"
 )
 
 
@@ -39,6 +41,7 @@ class Options:
     chunks: int
     nz_weights: bool
     precision: str | None = None
+    quantize: str | None = None
 
     @classmethod
     def parse(
@@ -57,6 +60,7 @@ class Options:
         chunks: int | None = None,
         format_mode: str | None = None,
         precision: str | None = None,
+        quantize: str | None = None,
         **unknown: Any,
     ) -> Options:
         if not isinstance(mesh, Mesh):
@@ -71,6 +75,11 @@ class Options:
             raise PlanError(f"inputs={inputs!r} is not available. Use 'whole' or 'local'.")
         if precision not in (None, MIXED):
             raise PlanError(f"precision={precision!r} is not available. Use {MIXED!r}, or leave it out.")
+        if quantize is not None and quantize not in list(SCHEMES):
+            raise PlanError(
+                f"quantize={quantize!r} is not available. Use {' or '.join(map(repr, SCHEMES))}. A quantized "
+                "checkpoint needs no option."
+            )
         if recompute and not train:
             raise PlanError("recompute=True is about the backward pass. Add train=True.")
         for name, count in (("microbatches", microbatches), ("chunks", chunks)):
@@ -97,6 +106,7 @@ class Options:
             chunks or 1,
             any(weights_are_nz(name, format_mode) for name in names),
             precision,
+            quantize,
         )
 
     def with_auto_as(self, strategy: str) -> Options:
@@ -119,6 +129,7 @@ class Options:
             microbatches=self.microbatches,
             nz_weights=self.nz_weights,
             precision=self.precision,
+            quantize=self.quantize,
         )
 
 

@@ -31,6 +31,7 @@ class Execution(msgspec.Struct, frozen=True):
     nz_weights: bool = False
     """Weight matrices are stored in Ascend's blocks of 16 x 16."""
     precision: str | None = None
+    quantize: str | None = None
 
 
 class PlacedGraph(msgspec.Struct, frozen=True, dict=True):

@@ -42,7 +42,9 @@ class Plan:
     ) -> None:
         self._placed, self._limits, self._pins = placed, limits, dict(pins)
         blocked = blocked_weights(placed.graph, placed.execution.nz_weights)
-        self._costs = Costs(placed.on(costs.mesh), costs.hardware, costs.sizes, blocked)
+        self._costs = Costs(
+            placed.on(costs.mesh), costs.hardware, costs.sizes, blocked, placed.graph.quantized
+        )
 
     @property
     def mesh(self) -> Mesh:

@@ -34,6 +34,7 @@ from meshwright.planning.propagate import follow
 from meshwright.planning.search import given_layouts, search
 from meshwright.planning.tied_weights import with_ties
 from meshwright.planning.unreached import unreached_layouts
+from meshwright.quantization.schemes import require_trainable, stored_bits
 from meshwright.sharding.layout import is_whole, replicated
 from meshwright.sharding.mesh import Mesh
 from meshwright.sharding.rules.custom import USERS_RULES
@@ -73,6 +74,8 @@ class Planner:
         With `part_calls`, which may know a call for the submodule at a path, the weights that `example`
         does not reach are split too.
         """
+        if self.options.train:
+            require_trainable(self.module, self.options.quantize)
         if self.options.precision:
             example.autocast = torch.bfloat16
             if self.options.train:
@@ -89,7 +92,7 @@ class Planner:
 
         # Free memory differs from run to run, so it is not in the key: the plan is checked against it.
         limited = largest.whole_shapes() if self.options.memory else None
-        key = (self.options, limited, example.whole_shapes(), part_calls is None)
+        key = (self.options, self._stored_bits, limited, example.whole_shapes(), part_calls is None)
         graph = None if self.key else self._capture_or_sketch(example, progress)
         model = self.key or _digest(graph)
         placed = self._cached(
@@ -110,6 +113,7 @@ class Planner:
 
         def followed() -> PlacedGraph:
             graph = self._capture(call, self._setting(call, searched, part), self.reads[part])
+            graph = msgspec.structs.replace(graph, stored_bits=searched.graph.stored_bits)
             costs = self.costs(graph).on(searched.on(self.mesh))
             sources = given_layouts(graph, call.layouts, costs)
             sources |= {v.name: searched.sources.get(v.name, replicated(costs.mesh)) for v in graph.weights}
@@ -121,7 +125,13 @@ class Planner:
                 return searched.replace(graph=graph)
             return follow(searched, graph, sources, costs, bool(part))
 
-        key = (searched.sources, searched.proportions, searched.execution, self.options)
+        key = (
+            searched.sources,
+            searched.proportions,
+            searched.execution,
+            self.options,
+            searched.graph.stored_bits,
+        )
         return self._cached(self.key, key, call, followed) if self.key and not part else followed()
 
     def without_key(self) -> Planner:
@@ -138,7 +148,7 @@ class Planner:
                 if isinstance(symbol, Symbol)
             }
         blocked = blocked_weights(graph, self.options.nz_weights)
-        return Costs(self.mesh._finer(graph.axes), self.hardware, sizes, blocked)
+        return Costs(self.mesh._finer(graph.axes), self.hardware, sizes, blocked, graph.quantized)
 
     def _search_part(self, part_calls: Callable[[str], Arguments | None], part: str) -> PlacedGraph | None:
         """The plan of a submodule alone. It knows nothing of the memory left, so it splits what it can."""
@@ -153,20 +163,27 @@ class Planner:
         given |= {value.name: replicated(costs.mesh) for value in graph.unused_parameters}
         return with_kept_weights(search(graph, given, costs, options))
 
+    @functools.cached_property
+    def _stored_bits(self) -> dict[str, float]:
+        return stored_bits(self.module, self.options.quantize, self.options.train)
+
     def _capture(self, call: Arguments, setting: Setting, reads: Reads) -> Graph:
         return capture(self.module, call, setting, reads)
 
     def _capture_or_sketch(self, call: Arguments, progress: Progress, part: str = "") -> Graph:
         setting, reads = self._setting(call, None, part), Reads() if part else self.reads[""]
+        why = None
         try:
             with progress.stage("Capturing the model"):
-                return self._capture(call, setting, reads)
+                graph = self._capture(call, setting, reads)
         except ModelFailure:
             raise
         except CaptureError as error:
             why = str(error)
-        with progress.stage("Finding the model's pieces"):
-            return sketch(self.module, call, setting, reads, why)
+        if why is not None:
+            with progress.stage("Finding the model's pieces"):
+                graph = sketch(self.module, call, setting, reads, why)
+        return msgspec.structs.replace(graph, stored_bits=self._stored_bits)
 
     def _setting(self, call: Arguments, searched: PlacedGraph | None, part: str) -> Setting:
         return Setting(

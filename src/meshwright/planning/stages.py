@@ -40,7 +40,7 @@ def balanced(graph: Graph, costs: Costs, axis: int, chunks: int, by_memory: bool
         unseen.difference_update(value.name for value in own)
         firsts += [index] * bool(own)
         if by_memory:
-            loads[index] = sum(map(costs.whole_bytes, own))
+            loads[index] = sum(costs.whole_bytes(value) * costs.stored_share(value) for value in own)
         else:
             loads[index] = costs.compute_seconds(
                 rule_for(op), (whole,) * len(op.tensors), graph.needs_gradient

@@ -24,6 +24,7 @@ from meshwright.planning.measure import this_machine
 from meshwright.planning.options import Options
 from meshwright.planning.plan import Plan, as_module
 from meshwright.planning.tied_weights import with_ties
+from meshwright.quantization.layers import quantization_of
 from meshwright.runtime.engine import EngineConfig
 from meshwright.runtime.guards import optimizers
 from meshwright.runtime.local_inputs.batch import LocalBatch
@@ -144,7 +145,9 @@ def _sources(
     module: torch.nn.Module, weights: meta_init.Weights | None, init: Callable[..., Any] | None
 ) -> dict[str, Source]:
     own = named_weights(module)
-    sources = {} if weights is None else meta_init.stored(module, weights)
+    marks: dict[str, object] = {name: quantization_of(each) for name, each in own.items()}
+    sources = {name: each for name, each in marks.items() if isinstance(each, Source)}
+    sources |= {} if weights is None else meta_init.stored(module, weights)
     blank = [name for name, tensor in own.items() if tensor.is_meta and name not in sources]
     makers = meta_init.initialized(module, init, blank) if init and blank else {}
     require_values(module, {*sources, *makers})
@@ -183,6 +186,7 @@ def _options_of(
         "inputs": "whole" if execution.data_axes is None else "local",
         "recompute": execution.recompute,
         "precision": execution.precision,
+        "quantize": execution.quantize,
     }
     for name, value in options.items():
         if name != "train" and settled.get(name, ...) != value:
@@ -191,7 +195,9 @@ def _options_of(
     if plan.mesh.size != size:
         raise other_job(plan.mesh, size)
     trains = options.get("train", plan._placed.graph.train)
-    parsed = Options.parse(plan.mesh, train=trains, precision=execution.precision)
+    parsed = Options.parse(
+        plan.mesh, train=trains, precision=execution.precision, quantize=execution.quantize
+    )
     kept = {"pins": plan._pins, "memory": plan._limits, "nz_weights": execution.nz_weights}
     return replace(parsed, hardware=plan._costs.hardware, **kept)  # type: ignore[arg-type]
 

@@ -15,6 +15,7 @@ from meshwright.lowering.codegen import Program
 from meshwright.lowering.group import Group
 from meshwright.lowering.localize import localize
 from meshwright.lowering.prefetch import prefetching
+from meshwright.lowering.quantized import with_quantized_weights
 from meshwright.lowering.randomness import SEED
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.lowering.reduce_in_place import reducing_in_place
@@ -54,7 +55,7 @@ class ProgramBuilder:
         constants = {each.value.name: each.tensor().to(self.device) for each in graph.literals if literals}
         symbols = [*graph.sizes, *(symbol.number for symbol in (*extra, *[SEED] * self.seeds))]
         context = Context(graph, weights, groups, self.device, self.checks)
-        own = prefetching(reducing_in_place(own), graph, groups)
+        own = with_quantized_weights(prefetching(reducing_in_place(own), graph, groups), weights)
         for each in self.backend.passes:
             own = each.rewrite(own, context)
         return self.backend.generate(own, symbols, {**weights, **constants}, groups, self.device)

@@ -26,6 +26,7 @@ from meshwright.capture.object_kinds import SHARD, is_foundation
 from meshwright.capture.recorder import current_recorder
 from meshwright.distributed.collective_lock import is_in_backward
 from meshwright.errors import ShardingError
+from meshwright.quantization.weight import QuantizedWeight
 from meshwright.runtime.gathered_weights import GatheredWeights, current_gathered
 from meshwright.runtime.shard_ops import CrossesShards, shard_of_result
 from meshwright.torch_compat import tree_leaves, tree_map_only
@@ -102,6 +103,12 @@ class ShardTensor(torch.Tensor):
 PLAIN_TYPES.add(ShardTensor)
 
 
+class QuantizedShard(QuantizedWeight, ShardTensor):  # type: ignore[misc]
+    _unmarked = QuantizedWeight
+    __torch_function__ = vars(ShardTensor)["__torch_function__"]
+    __reduce_ex__ = ShardTensor.__reduce_ex__
+
+
 def _uncompiled(function: F) -> F:
     return cast(F, torch.compiler.disable(function))
 
@@ -143,6 +150,8 @@ def mark(tensor: torch.Tensor, shard: Shard) -> torch.Tensor:
     vars(tensor)[SHARD] = shard
     if kind in (torch.Tensor, torch.nn.Parameter):
         tensor.__class__ = ShardTensor
+    elif kind is QuantizedWeight:
+        tensor.__class__ = QuantizedShard
     elif issubclass(kind, torch.nn.Parameter) and not issubclass(kind, ShardTensor):
         tensor.__class__ = _class_with_mark(kind)
     return tensor
@@ -181,6 +190,8 @@ def _class_without_mark(tensor: torch.Tensor) -> Any:
 
 
 def _unmarked(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, QuantizedWeight):
+        return tensor.like()
     with _plain():
         return tensor.detach() if tensor.is_sparse else tensor.as_subclass(torch.Tensor)
 
@@ -225,7 +236,7 @@ def _checked(function: Any, name: str, args: Any, kwargs: dict[str, Any], caller
             pairs = list(_shards_of(name, args, kwargs, sources, results, caller))
     for each, shard in pairs:
         # That includes a plain tensor to which a shard is added in place.
-        if shard and type(each) is torch.Tensor:
+        if shard and type(each) in (torch.Tensor, QuantizedWeight):
             mark(each, shard)
     return result
 

@@ -102,8 +102,9 @@ def split(
 ) -> None:
     """Turns the planner's module into a split one. `original` is the user's model, if this is a copy."""
     module, trains = planner.module, planner.options.train
+    mesh = searched.on(planner.mesh)._renumbered()
     load_shards(
-        world, module, searched, searched.on(planner.mesh)._renumbered(), sources, progress, trains=trains
+        world, module, searched, mesh, sources, progress, trains=trains, quantize=planner.options.quantize
     )
     for path, part in module.named_modules():
         if path and hasattr(type(part), "save_pretrained") and holds_shards(part):

@@ -43,7 +43,7 @@ def _gathered(model: torch.nn.Module, rank: int | None) -> dict[str, torch.Tenso
 def on_host(weight: torch.Tensor, keeps: bool) -> torch.Tensor:
     """A whole copy, on the ranks that keep one. Every rank must call this."""
     with torch_compat.without_subclass_overrides():
-        whole = shard.gather(weight.detach()) if (shard := shard_in(weight)) else weight.detach()
+        whole = shard.gather(weight.detach()) if (shard := shard_in(weight)) else weight.detach().to_dense()
         copy = host_copy(whole) if keeps else weight
     original_model.gathered.update({copy: True} if keeps else {})
     return copy

@@ -13,6 +13,8 @@ import torch
 
 from meshwright.capture.object_kinds import IS_INTERNAL
 from meshwright.distributed.world import WAIT_SECONDS
+from meshwright.quantization.layers import quantization_of
+from meshwright.quantization.weight import frozen
 from meshwright.runtime.dispatch import DispatchedForward, holds_shards
 from meshwright.runtime.module import SplitModule, watch_parts
 from meshwright.runtime.shard_tensor import mark, unmark
@@ -38,6 +40,8 @@ def made_whole(module: torch.nn.Module, call: str, is_wanted: Callable[[Shard], 
     """Whatever has the name of a wanted weight afterwards is split as that was. Every rank must call this."""
     named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     shards = {name: shard for name, each in named if (shard := shard_in(each)) and is_wanted(shard)}
+    if any(quantization_of(each) for name, each in named if name in shards):
+        raise frozen()
     if not shards:
         yield
         return

@@ -12,6 +12,7 @@ import torch
 
 from meshwright import torch_compat
 from meshwright.capture.object_kinds import INTERNAL
+from meshwright.quantization.layers import QUANTIZATION
 from meshwright.torch_compat import tree_leaves
 from meshwright.weights.names import named_weights
 from meshwright.weights.sources import FromRankZero, Source
@@ -47,6 +48,7 @@ class LazyParameter(torch.nn.Parameter):
 
     def _load(self) -> None:
         source, origin = vars(self).pop(_SOURCE), vars(self).pop(_ORIGIN, None)
+        vars(self).pop(QUANTIZATION, None)
         if origin is not None and source_of(origin) is source:
             origin._load()
         is_alias = type(origin) is torch.nn.Parameter and origin.shape == self.shape and origin.is_cpu

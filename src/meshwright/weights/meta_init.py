@@ -47,6 +47,7 @@ def stored(module: torch.nn.Module, weights: Weights) -> dict[str, Source]:
         # Converting would drop the imaginary parts, or take packed codes for values.
         dtype = own[names[name]].dtype
         is_code = source.dtype in (torch.uint16, torch.uint32, torch.uint64) and dtype.is_floating_point
+        is_code |= source.dtype.is_floating_point and source.dtype.itemsize == 1 and source.dtype != dtype
         if is_code or (source.dtype.is_complex and not dtype.is_complex):
             raise LoadError(
                 f"{name} is {source.dtype} in {title} and {dtype} in the model. Convert it, or use the "

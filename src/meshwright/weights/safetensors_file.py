@@ -42,8 +42,10 @@ _DTYPES = {
     "U8": torch.uint8,
     "C64": torch.complex64,
     "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
 }
-_NARROW_FLOATS = ("F4", "F6_", "F8_")
 
 
 @dataclass
@@ -131,8 +133,6 @@ def read_header(path: Path) -> dict[str, Stored]:
         raise LoadError(f"The weight file {path} cannot be read: {error.strerror or error}.") from None
     header.pop("__metadata__", None)
     for name, entry in header.items():
-        if entry["dtype"].startswith(_NARROW_FLOATS):
-            raise quantized(f"{name} in {path.name} is stored as {entry['dtype']}")
         if entry["dtype"] not in _DTYPES:
             raise LoadError(
                 f"{name} in {path} is stored as {entry['dtype']}, which Meshwright does not read. Save it as "
@@ -148,5 +148,11 @@ def read_header(path: Path) -> dict[str, Stored]:
 
 def quantized(evidence: str) -> LoadError:
     return LoadError(
-        f"This checkpoint is quantized ({evidence}), which cannot be split. Use the unquantized model."
+        f"This checkpoint is quantized ({evidence}), and no quantization_config says how. Use the "
+        "config.json and the safetensors files that were saved together, or the unquantized model."
     )
+
+
+def holds_codes(source: Source) -> bool:
+    """Whether its numbers are those of a quantized weight, if the weight is one of floats."""
+    return not (source.dtype.is_floating_point or source.dtype.is_complex) or source.dtype.itemsize == 1

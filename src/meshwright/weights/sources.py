@@ -30,6 +30,10 @@ class Source(ABC):
     def load(self, selection: Selection, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         return self.read(selection).to(device, dtype)
 
+    def held(self) -> Source:
+        """The same, for reading many small parts."""
+        return self
+
     def shape_of(self, selection: Selection) -> list[int]:
         return [
             sum(n for _, n in selection[dim]) if dim in selection else size
@@ -87,6 +91,9 @@ class Computed(Source):
     def read(self, selection: Selection) -> torch.Tensor:
         return select(self.make(), selection)
 
+    def held(self) -> Source:
+        return Computed(self.shape, self.dtype, self.make().detach)
+
 
 @dataclass
 class FromRankZero(Source):
@@ -102,9 +109,12 @@ class FromRankZero(Source):
         self._agreed = world.agreed(world.run_on_all(self.make))
 
     def read(self, selection: Selection) -> torch.Tensor:
+        return self.held().read(selection)
+
+    def held(self) -> Source:
         tensor, self._agreed = self._agreed, None
         assert tensor is not None, "the ranks must agree first"
-        return select(tensor, selection)
+        return Computed(self.shape, self.dtype, tensor.detach)
 
 
 def from_rank_zero(like: torch.Tensor, make: Callable[[], torch.Tensor]) -> Source:

@@ -11,6 +11,7 @@ from meshwright import torch_compat
 from meshwright.capture.fake_weights import refresh_recurrent_layers
 from meshwright.capture.tensor_queries import LEARNED
 from meshwright.capture.tied_weights import is_same_view
+from meshwright.quantization.weight import QuantizedWeight
 from meshwright.torch_compat import is_wrapper
 from meshwright.weights.names import named_weights
 
@@ -40,6 +41,7 @@ def replace_weights(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]
         new = torch.nn.Parameter(new, needs_grad and old.requires_grad) if is_parameter else new
         if is_wrapper(old) or is_wrapper(new):
             others[id(old)] = new
+            vars(new).update(attributes | vars(new) if isinstance(new, QuantizedWeight) else {})
         elif new is not old:
             torch_compat.swap_contents(old, new)
             vars(old).update(attributes)

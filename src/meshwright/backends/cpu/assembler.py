@@ -8,11 +8,22 @@ from __future__ import annotations
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
 
 from meshwright.backends.cpu.arrays import Array, Buffer
 from meshwright.sharding.op import Value
 from meshwright.sharding.sizes import Shape, Size, factorize
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    """A tensor that is the same in every call, and that only an instruction can make sense of."""
+
+    tensor: Tensor
+
 
 Operand: TypeAlias = Array | Value
 """A `Value` stands for a tensor of torch's, which each call gives anew."""
@@ -20,7 +31,7 @@ Operand: TypeAlias = Array | Value
 
 class Step(NamedTuple):
     name: str
-    operands: tuple[Operand | None, ...]
+    operands: tuple[Operand | Fixed | None, ...]
     """The result comes first."""
     numbers: tuple[float, ...]
     axis: int | None
@@ -47,7 +58,11 @@ class Assembler:
         """Where each value that the run has made is."""
 
     def emit(
-        self, name: str, *operands: Operand | None, numbers: Sequence[float] = (), axis: int | None = None
+        self,
+        name: str,
+        *operands: Operand | Fixed | None,
+        numbers: Sequence[float] = (),
+        axis: int | None = None,
     ) -> None:
         self.steps.append(Step(name, operands, tuple(numbers), axis))
 
@@ -91,10 +106,12 @@ class Assembler:
 
     def fetch_while_waiting(self) -> None:
         """Tells each all-reduce the matrices of the products that follow it."""
-        following: tuple[Operand | None, ...] = ()
+        following: tuple[Operand | Fixed | None, ...] = ()
         for at, step in reversed(list(enumerate(self.steps))):
             if step.name == "product" and isinstance(step.operands[2], Value):
                 following = (step.operands[2], *following[:2])
+            elif step.name == "quantized_product":
+                following = (step.operands[4], *following[:2])
             elif step.name == "all_reduce":
                 self.steps[at] = step._replace(operands=(*step.operands, *following))
 

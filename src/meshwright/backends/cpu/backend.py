@@ -11,6 +11,7 @@ from meshwright.backends.cpu.linear import with_own_products
 from meshwright.backends.cpu.loss_pass import with_chunked_losses
 from meshwright.backends.cpu.partition import interpreted
 from meshwright.backends.cpu.products import Multiply, multiply_in_c, multiply_in_torch
+from meshwright.backends.cpu.quantized import adopt
 from meshwright.backends.cpu.wide_attention import WIDE_ATTENTION
 from meshwright.backends.cpu.wide_padding import WIDE_PADDING
 from meshwright.backends.fusion.passes import ADD_AFTER_SUMS
@@ -51,5 +52,6 @@ BACKEND = Backend(
         _multiplying(multiply_in_torch),  # what is left if a rank has no compiler
     ),
     decodes_on_pages=lambda: library() is not None,
+    adopt_quantized=adopt,
     before_training=keep_freed_memory,
 )

@@ -7,14 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from meshwright.backends import paged_attention
-from meshwright.backends.cpu.abi import DIMS
+from meshwright.backends.cpu.abi import DIMS, DTYPES
 from meshwright.backends.cpu.arrays import Array
-from meshwright.backends.cpu.assembler import Assembler, Growth, Operand
+from meshwright.backends.cpu.assembler import Assembler, Fixed, Growth, Operand
 from meshwright.backends.cpu.products import PRODUCTS, rows_for_library
+from meshwright.backends.cpu.quantized import NativePacked
 from meshwright.backends.fusion.torch_operators import ROTATE
+from meshwright.lowering import quantized
 from meshwright.lowering.codegen import register_intrinsic
 from meshwright.sharding.op import Op, Value, from_name
 from meshwright.sharding.sizes import Expr, Shape, Size, Symbol, apply
@@ -228,6 +231,34 @@ def _product(code: Assembler, op: Op) -> Array:
     summed = DIMS - (1 if op.kind == "aten.linear" else 2)
     numbers = summed, rows_for_library(from_name(matrix.dtype), math.prod(matrix.shape))
     return code.compute("product", op.results[0].shape, code.dense(rows), matrix, bias, numbers=numbers)
+
+
+def _has_quantized_kernels(op: Op) -> bool:
+    return isinstance(op.get("weight"), NativePacked)
+
+
+@_native(quantized.LOOKUP, "moves", _has_quantized_kernels, indices="ids")
+def _quantized_lookup(code: Assembler, op: Op) -> Array:
+    result, table = Array.empty(op.results[0].shape), Fixed(op.get("weight").description)
+    code.emit(
+        "quantized_lookup",
+        result,
+        table,
+        code.operand(op.get("ids")),
+        numbers=[op.get("start"), op.get("rows")],
+    )
+    dtype = op.results[0].dtype  # it counts as a move, so its values must be of that dtype
+    return result if dtype == "float32" else code.compute(f"round_to_{dtype}", result.shape, result)
+
+
+@_native(quantized.LINEAR, "rounds", _has_quantized_kernels)
+def _quantized_product(code: Assembler, op: Op) -> Array:
+    """The codes are given for `fetch_while_waiting`."""
+    result, weight, bias = Array.empty(op.results[0].shape), op.get("weight"), op.get("bias")
+    operands = code.dense(op.get("x")), Fixed(weight.description), bias and code.operand(bias)
+    codes = Fixed(weight.codes.view(torch.int8).view(-1))
+    code.emit("quantized_product", result, *operands, codes, numbers=[DTYPES[from_name(op.results[0].dtype)]])
+    return result
 
 
 def _has_groups_of_heads(heads: Size, key_heads: Size, value_heads: Size) -> bool:

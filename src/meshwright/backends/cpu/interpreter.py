@@ -16,7 +16,7 @@ from torch import Tensor
 from meshwright.backends.cpu import abi
 from meshwright.backends.cpu.arena import Arena
 from meshwright.backends.cpu.arrays import Array
-from meshwright.backends.cpu.assembler import Assembler, Operand
+from meshwright.backends.cpu.assembler import Assembler, Fixed, Operand
 from meshwright.backends.cpu.instructions import record
 from meshwright.backends.cpu.library import library
 from meshwright.backends.cpu.products import multiply_in_torch
@@ -79,14 +79,17 @@ class _Bytecode:
         self._assemble(assembler, rows, library)
 
     def _assemble(self, assembler: Assembler, rows: dict[str, int], library: Any) -> None:
-        operands = (each for step in assembler.steps for each in step.operands)
+        operands = [each for step in assembler.steps for each in step.operands]
         arrays = dict.fromkeys(each for each in operands if isinstance(each, Array))
-        table = np.zeros((len(rows) + len(arrays), abi.TENSOR_WORDS), np.int64)
+        self._fixed = dict.fromkeys(each for each in operands if isinstance(each, Fixed))
+        table = np.zeros((len(rows) + len(self._fixed) + len(arrays), abi.TENSOR_WORDS), np.int64)
         self._table, start = table.data.cast("B"), table.ctypes.data
-        self._arena = Arena(list(arrays), assembler.homes(), table[len(rows) :])
-        places = {array: row for row, array in enumerate(arrays, len(rows))}
+        self._arena = Arena(list(arrays), assembler.homes(), table[len(rows) + len(self._fixed) :])
+        places = {each: row for row, each in enumerate((*self._fixed, *arrays), len(rows))}
+        for fixed in self._fixed:
+            abi.describe(self._table, places[fixed], fixed.tensor)
 
-        def pointer(operand: Operand | None) -> int | None:
+        def pointer(operand: Operand | Fixed | None) -> int | None:
             if operand is None:
                 return None
             row = rows[operand.name] if isinstance(operand, Value) else places[operand]

@@ -28,6 +28,7 @@ from meshwright.backends.cpu.topk_head import Head, head_of
 from meshwright.backends.fusion.chains import is_view
 from meshwright.backends.fusion.torch_operators import fused
 from meshwright.capture.graph import Graph
+from meshwright.lowering import quantized
 from meshwright.lowering.rank_graph import RankGraph, nested
 from meshwright.sharding.op import Items, Op, Value
 from meshwright.sharding.sizes import Symbol, symbols
@@ -36,7 +37,7 @@ _MOST_ELEMENTS = 1 << 15
 """For one sample. On more, an operator outweighs its call, and its result is worth freeing early."""
 _FEWEST_EXACT = 8
 """Fewer operators than this cost less than handing their tensors over."""
-_LOOKUPS = ("aten.embedding.default", "local.lookup")
+_LOOKUPS = ("aten.embedding.default", "local.lookup", quantized.LOOKUP)
 
 
 def interpreted(graph: RankGraph, whole: Graph, segments: Segments) -> RankGraph:

@@ -60,7 +60,7 @@ def multiply_in_c(x: Tensor, weight: Tensor, start: Tensor | None, out: Tensor) 
         return multiply_in_torch(x, weight, start, out)
     matrices = x, weight, None if start is None else start.expand(rows, n), out
     fields = (field for each in matrices for field in abi.matrix(each))
-    if kernels.mw_multiply(abi.PRODUCT.pack(*fields, rows, n, k, 0), torch.get_num_threads()):
+    if kernels.mw_multiply(abi.PRODUCT.pack(*fields, rows, n, k, 0, 0), torch.get_num_threads()):
         raise MemoryError("There is no memory for a matrix product.")
     return out
 

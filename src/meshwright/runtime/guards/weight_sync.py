@@ -13,6 +13,7 @@ from meshwright.capture.graph import bytes_of
 from meshwright.distributed.world import World
 from meshwright.errors import RankError, ShardingError
 from meshwright.planning.placed_graph import PlacedGraph
+from meshwright.quantization.weight import QuantizedWeight
 from meshwright.runtime.shard_tensor import mark
 from meshwright.sharding.layout import replicated
 from meshwright.sharding.mesh import Mesh
@@ -140,6 +141,7 @@ def rebased(searched: PlacedGraph, module: torch.nn.Module, mesh: Mesh) -> Place
 
 
 def _digest(tensor: torch.Tensor, is_complete: bool) -> int:
+    tensor = tensor.packed.scales if isinstance(tensor, QuantizedWeight) else tensor
     flat = tensor.detach().to_dense().reshape(-1)
     return zlib.crc32(bytes_of(flat if is_complete else flat[:: len(flat) // _SAMPLED_ELEMENTS | 1]))
 

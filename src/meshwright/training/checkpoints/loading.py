@@ -18,7 +18,7 @@ from meshwright.runtime.engine import Engine
 from meshwright.runtime.module import engine_of
 from meshwright.sharding.op import from_name
 from meshwright.training.checkpoints import index, optimizer_state, random_state, shard_state, typed_json
-from meshwright.weights.names import named_weights
+from meshwright.weights.names import changeable_weights, named_weights
 from meshwright.weights.safetensors_file import Stored, read_header
 from meshwright.weights.shard import selection
 from meshwright.weights.sources import Runs, Selection, Source
@@ -52,7 +52,7 @@ def load(
 
     def restore() -> None:
         with torch.no_grad():
-            for name, tensor in named_weights(model).items():
+            for name, tensor in changeable_weights(model).items():
                 tensor.copy_(reader.own_part(f"weights/{name}", name))
         if restore_optimizer is not None:
             restore_optimizer()
@@ -84,19 +84,20 @@ class _Reader:
             self._headers[name] = read_header(path)
 
     def require_fit(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
-        engine, saved = self._engine, self._saved
-        shapes: dict[str, Any] = {name: tuple(each.shape) for name, each in named_weights(model).items()}
-        shapes |= {value.name: value.shape for value in engine.searched.split_weights()}
+        engine, saved, weights = self._engine, self._saved, named_weights(model)
+        shapes: dict[str, Any] = {name: tuple(each.shape) for name, each in changeable_weights(model).items()}
+        shapes |= {each.name: each.shape for each in engine.searched.split_weights() if each.name in shapes}
         stored = {
             key.removeprefix("weights/"): each.shape
             for key, each in saved.tensors.items()
             if key.startswith("weights/")
         }
         for name in shapes | stored:
+            lacking = "absent or quantized" if name in weights else "absent"
             if shapes.get(name) != stored.get(name):
                 raise LoadError(
                     f"The checkpoint in {self._root} is of another model: {name} is "
-                    f"{stored.get(name, 'absent')} there and {shapes.get(name, 'absent')} in this one."
+                    f"{stored.get(name, lacking)} there and {shapes.get(name, lacking)} in this one."
                 )
         if optimizer is None:
             return

@@ -23,7 +23,7 @@ from meshwright.runtime.module import engine_of
 from meshwright.runtime.state_dict import is_first_holder
 from meshwright.sharding.op import name_of
 from meshwright.training.checkpoints import index, optimizer_state, random_state, shard_state, typed_json
-from meshwright.weights.names import named_weights
+from meshwright.weights.names import changeable_weights
 from meshwright.weights.shard import selection
 
 _VISIBLE_SECONDS = 5.0
@@ -52,7 +52,8 @@ def save(
     names = world.run_on_all(lambda: optimizer_state.names_in(optimizer, model) if optimizer else None)
     world.require_same("optimizer", (type(optimizer).__name__, names))
     at = engine.mesh.coordinates(world.rank)
-    held = {n: each for n, each in named_weights(model).items() if is_first_holder(engine.layout_of(n), at)}
+    weights = changeable_weights(model)
+    held = {n: each for n, each in weights.items() if is_first_holder(engine.layout_of(n), at)}
     tied = optimizer_state.tied_to_shards(world, optimizer, held) if optimizer else set()
     part = _Part(engine, held)
     saved = world.run_on_all(lambda: part.add_optimizer(optimizer, model, tied)) if optimizer else None

@@ -4,6 +4,7 @@
  * of that panel is packed, into the first cache. Meanwhile the next panel is fetched from memory. */
 
 #include "packing.h"
+#include "quantized.h"
 
 /* Fetching ahead */
 
@@ -27,15 +28,22 @@ static Prefetch lines_of(const Matrix *w, int64_t j, int64_t n, int64_t i, int64
     return ahead;
 }
 
+/* Of the codes of `n` rows from j on, which lie in one piece. */
+static Prefetch codes_of(const Quantized *q, int64_t j, int64_t n, int64_t turns) {
+    const int64_t bytes = q->words * (q->kind >= EIGHT_BITS ? WORD : 4);
+    return lines_of(&(Matrix){(char *)q->codes, INT8, bytes, 1}, j, n, 0, bytes, turns);
+}
+
 /* The words of a panel that are fetched together. The lines of a transposed w can all fall into a few sets of
  * the cache, so a whole panel would not stay there. */
-INLINE int64_t words_ahead(const Block *b) { return b->p->w.step == 1 ? b->words : DEPTH; }
+INLINE int64_t words_ahead(const Block *b) { return b->p->quantized || b->p->w.step == 1 ? b->words : DEPTH; }
 
 /* What follows the words from `part` on, of the panel at j. */
 static Prefetch lines_after(const Block *b, int64_t j, int64_t end, int64_t part) {
     const int64_t words = words_ahead(b), turns = parts(b->rows, TILE_ROWS) * least(words, b->words - part) / 4;
     const int64_t i = part + words < b->words ? (part + words) << b->in_pairs : 0;
     if (!i) j = least(end, j + PANEL);
+    if (b->p->quantized) return codes_of(b->p->quantized, j, least(PANEL, end - j), turns);
     return lines_of(&b->p->w, j, least(PANEL, end - j), i, least(words << b->in_pairs, b->p->k - i), turns);
 }
 
@@ -146,7 +154,8 @@ int multiply_many_rows(const Product *p, int64_t threads) {
     b.words = parts(p->k, LANES << b.in_pairs) * LANES;
     const int64_t fitting = least(MOST_ROWS, most(128, MOST_WORDS / (b.words + 1) / ROW_UNIT * ROW_UNIT));
     const int64_t blocks = parts(p->rows, fitting), rows = parts(parts(p->rows, blocks), ROW_UNIT) * ROW_UNIT;
-    Prefetch first = lines_of(&p->w, 0, least(PANEL, p->n), 0, least(words_ahead(&b) << b.in_pairs, p->k), 1);
+    const int64_t n = least(PANEL, p->n), k = least(words_ahead(&b) << b.in_pairs, p->k);
+    Prefetch first = p->quantized ? codes_of(p->quantized, 0, n, 1) : lines_of(&p->w, 0, n, 0, k, 1);
     prefetch(&first);
     if (!(b.packed = allocate(rows * b.words))) return NO_MEMORY;
     for (; b.first < p->rows; b.first += rows) {

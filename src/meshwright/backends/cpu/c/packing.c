@@ -1,4 +1,5 @@
 #include "packing.h"
+#include "quantized.h"
 
 INLINE Floats paired(Floats even, Floats odd, int64_t dtype) {
     if (dtype == BFLOAT16) return (Floats)((Bits)even >> 16 | (Bits)odd);
@@ -117,8 +118,23 @@ INLINE void pack_panel_as(const Block *b, int64_t dtype, int in_pairs, Floats *p
     }
 }
 
+static void expand_panel(const Block *b, Floats *panel, int64_t j, int64_t n, int64_t part, int64_t depth) {
+    EACH(vector, parts(n, LANES)) {
+        const int64_t first = j + vector * LANES;
+        if (!(MULTIPLIES_PAIRS && b->in_pairs)) {
+            expand(b->p->quantized, first, part / WORD, parts(depth, WORD), panel + vector, VECTORS);
+            continue;
+        }
+        Floats values[2 * DEPTH];
+        expand(b->p->quantized, first, 2 * part / WORD, 2 * depth / WORD, values, 1);
+        EACH(word, depth)
+            panel[word * VECTORS + vector] = paired(values[2 * word], values[2 * word + 1], FLOAT32);
+    }
+}
+
 void pack_panel(const Block *b, Floats *panel, int64_t j, int64_t n, int64_t part, int64_t depth) {
-    if (b->p->w.dtype == FLOAT32) pack_panel_as(b, FLOAT32, 0, panel, j, n, part, depth);
+    if (b->p->quantized) expand_panel(b, panel, j, n, part, depth);
+    else if (b->p->w.dtype == FLOAT32) pack_panel_as(b, FLOAT32, 0, panel, j, n, part, depth);
     else if (b->p->w.dtype == FLOAT16) pack_panel_as(b, FLOAT16, 0, panel, j, n, part, depth);
     else if (MULTIPLIES_PAIRS && b->in_pairs) pack_panel_as(b, BFLOAT16, 1, panel, j, n, part, depth);
     else pack_panel_as(b, BFLOAT16, 0, panel, j, n, part, depth);

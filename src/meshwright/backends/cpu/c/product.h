@@ -17,6 +17,7 @@ typedef struct {
     Matrix x, w, start, y;
     int64_t rows, n, k;
     int64_t keeps_x; /* otherwise x may be rounded to the dtype of w */
+    const struct Quantized *quantized; /* if so, it stands for w, and i counts its places */
 } Product;
 
 INLINE int is_in_pairs(const Product *p) { return MULTIPLIES_PAIRS && p->w.dtype == BFLOAT16 && !p->keeps_x; }

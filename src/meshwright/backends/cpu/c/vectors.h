@@ -243,6 +243,27 @@ INLINE Floats as_pairs(Floats a, Floats b) {
 #endif
 }
 
+typedef union {
+    float entries[16];
+    Floats vectors[16 / LANES];
+} Table;
+
+/* The entry at the lowest four bits of each lane. */
+INLINE Floats look_up(const Table *table, Bits at) {
+#if defined(__AVX512F__)
+    return _mm512_permutexvar_ps((__m512i)at, table->vectors[0]);
+#elif defined(__AVX2__)
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table->vectors[0], (__m256i)at),
+                            _mm256_permutevar8x32_ps(table->vectors[1], (__m256i)at), (__m256)(at << 28));
+#elif defined(__aarch64__)
+    const Bits bytes = (at & 15) * 0x04040404 + 0x03020100;
+    return (Floats)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), (uint8x16_t)bytes);
+#else
+#define ENTRY(i, bit) table->entries[at[i] & 15]
+    return (Floats){EVERY_LANE(ENTRY, 0)};
+#endif
+}
+
 INLINE void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

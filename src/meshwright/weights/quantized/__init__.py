@@ -1,0 +1,1 @@
+"""Reading slices of quantized weights: one reader for each format, and quantizing while loading."""
