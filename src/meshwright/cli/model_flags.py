@@ -75,6 +75,13 @@ class ModelFlags:
         str | None, Option(help="A Ray cluster's address, or local.", rich_help_panel=_SPLITTING)
     ] = None
     dtype: Annotated[str | None, Option(help="Default: the checkpoint's.", rich_help_panel=_LOADING)] = None
+    quantize: Annotated[
+        str | None,
+        Option(help="int8 or int4: quantize the weights while loading.", rich_help_panel=_LOADING),
+    ] = None
+    gguf_file: Annotated[
+        str | None, Option(metavar="NAME", help="Which of MODEL's .gguf files.", rich_help_panel=_LOADING)
+    ] = None
     adapter: Annotated[
         str | None, Option(metavar="FOLDER", help="A LoRA adapter that PEFT saved.", rich_help_panel=_LOADING)
     ] = None
@@ -86,8 +93,9 @@ class ModelFlags:
 
     def fields(self, model: str) -> dict[str, Any]:
         """Those of a `ModelRequest`."""
-        names = ("dtype", "strategy", "compile", "revision", "offline", "trust_remote_code", "quiet")
-        return {name: getattr(self, name) for name in names} | {
+        names = ("dtype", "quantize", "strategy", "compile", "revision", "offline", "trust_remote_code")
+        return {name: getattr(self, name) for name in (*names, "quiet")} | {
+            "gguf_file": self.gguf_file and utf8(self.gguf_file, "--gguf-file"),
             "model": os.path.abspath(model) if os.path.exists(model) else utf8(model, "The model's name"),
             "mesh": parse_axes(self.mesh, self.workers) if self.mesh else None,
             "memory": None if self.memory is None else parse_bytes(self.memory),

@@ -17,7 +17,10 @@ from meshwright.hf.repository import HUB_OPTIONS, Repository
 from meshwright.planning.options import Options
 
 PLANNING_OPTIONS = tuple(inspect.signature(Options.parse).parameters)[1:-1]
-_OWN = ("mesh", "dtype", "batch", "seq", "adapter", "model_class", "trust_remote_code", "progress", "compile")
+_OWN = (
+    *("mesh", "dtype", "quantize", "batch", "seq", "adapter", "model_class"),
+    *("trust_remote_code", "progress", "compile"),
+)
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 _WITHOUT_EFFECT = (
     *("low_cpu_mem_usage", "_fast_init", "offload_state_dict", "disable_mmap"),
@@ -36,8 +39,8 @@ _REFUSED = {
     ),
     **dict.fromkeys(("tp_plan", "tp_size", "device_mesh", "distributed_config"), _PLANS_ITSELF),
     **dict.fromkeys(
-        ("quantization_config", "load_in_8bit", "load_in_4bit", "gguf_file"),
-        "quantized weights cannot be split. Use the unquantized model, with a smaller dtype= or more ranks",
+        ("quantization_config", "load_in_8bit", "load_in_4bit"),
+        'to quantize while loading, use quantize="int8" or "int4"; a quantized checkpoint needs no option',
     ),
     **dict.fromkeys(
         ("use_kernels", "kernel_config", "fusion_config"),
@@ -78,12 +81,13 @@ class LoadArguments:
         """The config with the user's settings, and the arguments that are left for the model."""
         settings = {name: each for name, each in self.others.items() if name not in _IMPLEMENTATIONS}
         if isinstance(self.config, PreTrainedConfig):
-            config, left = repository.unquantized(copy.deepcopy(self.config)), settings
+            config, left = copy.deepcopy(self.config), settings
         elif self.config is None:
             config, left = repository.config_with(settings)
         else:
-            config, left = replace(repository, name=os.path.expanduser(self.config)).config_with(settings)
-        config.name_or_path = repository.name
+            other = replace(repository.without_gguf_file(), name=os.path.expanduser(self.config))
+            config, left = other.config_with(settings)
+        config.name_or_path = repository.full_name
         for name in list(left):
             # A model of several parts keeps settings such as `use_cache` in its text model's config.
             if owners := [

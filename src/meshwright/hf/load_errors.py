@@ -46,7 +46,9 @@ def not_loaded(name: str, what: str, error: Exception, is_offline: bool) -> str:
             f"{subject}: there is no such folder, the cache lacks a file, and the hub cannot be reached "
             f"({_hub_fault(error)}). Check your connection, proxy and HF_ENDPOINT, and try again."
         )
-    if not is_folder and what == "config.json" and isinstance(error, OSError):
+    if what == "config.json" and isinstance(error, OSError | ValueError) and (hint := gguf_hint(name)):
+        return f"{subject} ({reason}). {hint}"
+    if not is_folder and what in ("config.json", "GGUF file") and isinstance(error, OSError):
         return (
             f"{name!r} is neither a folder nor a model that the hub offers here ({reason}). Check "
             "the name and your connection; for a gated model, run `hf auth login`."
@@ -61,6 +63,13 @@ def not_loaded(name: str, what: str, error: Exception, is_offline: bool) -> str:
     if isinstance(error, ImportError):
         return f"{subject} ({reason}). Install the package that it needs."
     return f"{subject} ({reason}). Check the files, or download them again."
+
+
+def gguf_hint(name: str) -> str | None:
+    """Such repositories of the hub say so in their names."""
+    if "gguf" not in name.lower() or Path(name).exists():
+        return None
+    return f"If it holds GGUF files, name one: {name}/FILE.gguf, or --gguf-file (gguf_file=)."
 
 
 def not_built(name: str, error: Exception, config: Any, settings: Mapping[str, Any]) -> str:

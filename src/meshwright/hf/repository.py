@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from huggingface_hub import is_offline_mode
 from transformers import (
@@ -26,15 +26,22 @@ from transformers.utils.hub import cached_file, cached_files
 from meshwright.capture.patching import replaced
 from meshwright.errors import LoadError, MeshwrightError
 from meshwright.hf import load_errors
+from meshwright.hf.gguf import names as gguf_names
 from meshwright.hf.weight_files import WeightFormat, uncompiled, weight_formats
-from meshwright.weights.safetensors_file import quantized, read_header
+from meshwright.weights.safetensors_file import read_header
 from meshwright.weights.safetensors_index import listed_files, read_indexed
 from meshwright.weights.sources import Source
+
+if TYPE_CHECKING:
+    from meshwright.hf.gguf.model import GgufModel
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "proxies", "subfolder")
+HUB_OPTIONS = (
+    *("revision", "token", "cache_dir", "local_files_only", "force_download", "proxies"),
+    *("subfolder", "gguf_file"),
+)
 ADAPTER_CONFIG = "adapter_config.json"
 _QUIET = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 _reading = threading.RLock()
@@ -65,6 +72,28 @@ class Repository:
     variant: str | None = None
     use_safetensors: bool | None = None
 
+    @functools.cached_property
+    def gguf(self) -> GgufModel | None:
+        """The model, if it is in GGUF files. They are downloaded if need be."""
+        if not (paths := self._gguf_paths()):
+            return None
+        from meshwright.hf.gguf.model import GgufModel  # other models need not wait for this import
+
+        with self.explained("GGUF file"):
+            return GgufModel(paths)
+
+    @property
+    def full_name(self) -> str:
+        """A name that needs no `gguf_file=`, for an adapter to find its base by."""
+        if not self.hub.get("gguf_file") or not self.gguf:
+            return self.name
+        if found := gguf_names.on_hub(self.name, self.hub):
+            return "/".join(found)
+        return str(self.gguf.path)
+
+    def without_gguf_file(self) -> Repository:
+        return replace(self, hub=self._options)
+
     def base_and_adapter(self) -> tuple[Repository, Path | None]:
         """If this is an adapter: the model that it was trained on, and the adapter's folder."""
         try:
@@ -74,7 +103,7 @@ class Repository:
         if file is None:
             return self, None
         with self.explained(ADAPTER_CONFIG):
-            if Path(self.name).is_dir() and self.optional_file("config.json"):
+            if Path(self.name).is_dir() and self.optional_file(self.hub.get("gguf_file") or "config.json"):
                 return self, file.parent
             name = json.loads(file.read_bytes()).get("base_model_name_or_path")
             self.optional_file("adapter_model.safetensors")  # for a name on the hub, this downloads it
@@ -86,7 +115,7 @@ class Repository:
     def base_config_and_tokenizer(self) -> tuple[Repository, Any, Any]:
         """An adapter may bring a vocabulary or a chat template of its own."""
         base, adapter = self.base_and_adapter()
-        texts = self if adapter and self.optional_file("tokenizer_config.json") else base
+        texts = self.without_gguf_file() if adapter and self.optional_file("tokenizer_config.json") else base
         return base, base.config(), texts.tokenizer()
 
     def config(self) -> Any:
@@ -95,57 +124,63 @@ class Repository:
     @_or_from_cache
     def config_with(self, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Also those of the `settings` that the config does not have."""
+        if self.gguf:
+            with self.explained("config"):
+                config, unused = self.gguf.config_with(settings)
+            config.name_or_path = self.full_name
+            return config, {name: each for name, each in settings.items() if name in unused}
         with self.explained("config.json"), _any_unicode():
             if (
                 Path(self.name).exists()
                 and not Path(self.name, self.hub.get("subfolder", ""), "config.json").is_file()
             ):
                 raise LoadError(
-                    f"{self.name} is not a folder with a config.json. Give a model's folder or hub name."
+                    f"{self.name} is not a folder with a config.json. Give a model's folder, hub name or "
+                    ".gguf file."
                 )
             config, unused = AutoConfig.from_pretrained(
                 self.name,
                 trust_remote_code=self.trust_remote_code,
                 return_unused_kwargs=True,
-                **self.hub,
+                **self._options,
                 **copy.deepcopy(settings),
             )
-        return self.unquantized(config), {name: each for name, each in settings.items() if name in unused}
-
-    @staticmethod
-    def unquantized(config: Any) -> Any:
-        for each in (config, config.get_text_config(decoder=True)):
-            if method := getattr(each, "quantization_config", None):
-                raise quantized(f"its config names {dict(method).get('quant_method', 'a quantization')}")
-        return config
+        return config, {name: each for name, each in settings.items() if name in unused}
 
     @_or_from_cache
     def generation_config(self) -> Any:
         """None where there are only weights."""
+        if self.gguf:
+            return self.gguf.generation_config()
         with self.explained("generation_config.json"), _any_unicode():
             # As in transformers, a model that is in the cache works without the hub.
             if self.optional_file("generation_config.json"):
-                return GenerationConfig.from_pretrained(self.name, **self.hub)
+                return GenerationConfig.from_pretrained(self.name, **self._options)
             if not self.optional_file("config.json"):
                 return None
             return GenerationConfig.from_pretrained(
-                self.name, "config.json", _from_model_config=True, **self.hub
+                self.name, "config.json", _from_model_config=True, **self._options
             )
 
     @_or_from_cache
     def tokenizer(self) -> Any:
+        if self.gguf:
+            with self.explained("tokenizer"):
+                return self.gguf.tokenizer()
         with self.explained("tokenizer"), _any_unicode():
             return AutoTokenizer.from_pretrained(
-                self.name, trust_remote_code=self.trust_remote_code, **self.hub
+                self.name, trust_remote_code=self.trust_remote_code, **self._options
             )
 
     @_or_from_cache
     def processor(self) -> Any:
         """For images or sound. If a model has only the parts of one, transformers finds its tokenizer."""
+        if self.gguf:
+            return self.tokenizer()
         from transformers import AutoFeatureExtractor, AutoProcessor  # which are slow to import
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        options = {"trust_remote_code": self.trust_remote_code, **self.hub}
+        options = {"trust_remote_code": self.trust_remote_code, **self._options}
         with self.explained("processor"), _any_unicode():
             found = AutoProcessor.from_pretrained(self.name, **options)
             if isinstance(found, PreTrainedTokenizerBase) and (
@@ -162,6 +197,8 @@ class Repository:
     @_or_from_cache
     def tensors(self, config: Any = None) -> dict[str, Source]:
         """Every tensor of the checkpoint. Files are downloaded if need be; only headers are read."""
+        if self.gguf:
+            return self.gguf.tensors()
         formats = weight_formats(
             self.variant, self.use_safetensors, getattr(config, "transformers_weights", None)
         )
@@ -178,6 +215,7 @@ class Repository:
                 )
                 is_narrowed = self.variant is not None or self.use_safetensors is not None
                 remedy = "Check variant= and use_safetensors=." if is_narrowed else "Download it again."
+                remedy = load_errors.gguf_hint(self.name) or remedy
                 raise LoadError(f"{self.name} has no {names}. {remedy}")
             for name in getattr(type(config), "extra_files", ()):
                 found = {**found, **(read_header(path) if (path := self.optional_file(name)) else {})}
@@ -185,10 +223,12 @@ class Repository:
 
     def optional_file(self, name: str) -> Path | None:
         """None too if the hub cannot be reached and the cache lacks it."""
+        if gguf_names.is_file_name(self.name):
+            return None
         if Path(self.name).exists():
             path = Path(self.name, self.hub.get("subfolder") or "", name)
             return path if path.is_file() else None
-        found = cached_file(self.name, name, **_QUIET, **self.hub)
+        found = cached_file(self.name, name, **_QUIET, **self._options)
         return Path(found) if found else None
 
     @contextlib.contextmanager
@@ -201,6 +241,24 @@ class Repository:
         except Exception as error:
             is_offline = bool(self.hub.get("local_files_only") or is_offline_mode())
             raise LoadError(load_errors.not_loaded(self.name, what, error, is_offline)) from error
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {name: each for name, each in self.hub.items() if name != "gguf_file"}
+
+    @_or_from_cache
+    def _gguf_paths(self) -> list[Path]:
+        with self.explained("GGUF file"):
+            if not (found := gguf_names.on_hub(self.name, self.hub)):
+                return gguf_names.on_disk(self.name, self.hub)
+            home, paths = replace(self, name=found[0], hub=self.hub | {"subfolder": ""}), []
+            for name in gguf_names.parts_of(found[1]):
+                if (path := home._file(name)) is None:
+                    raise LoadError(
+                        f"{home.name} has no {name}. Check the list of files on the model's page."
+                    )
+                paths.append(path)
+            return paths
 
     def _downloaded(self, formats: list[WeightFormat]) -> Mapping[str, Source] | None:
         unanswered = None
@@ -223,7 +281,7 @@ class Repository:
     def _file(self, name: str) -> Path | None:
         """None only where the file is known not to exist."""
         try:
-            path = cached_file(self.name, name, **self.hub)
+            path = cached_file(self.name, name, **self._options)
         except OSError as error:
             # transformers words a missing file itself, and passes on or chains every other failure.
             if error.__cause__ or type(error) is not OSError or error.errno:
@@ -233,7 +291,9 @@ class Repository:
 
     def _files(self, names: list[str]) -> dict[str, Path]:
         try:
-            return dict(zip(names, map(Path, cached_files(self.name, names, **self.hub) or ()), strict=True))
+            return dict(
+                zip(names, map(Path, cached_files(self.name, names, **self._options) or ()), strict=True)
+            )
         except OSError:
             # Asked for several files, some versions of the hub's client take a lost connection for absence.
             return {name: self._listed_file(name) for name in names}

@@ -19,6 +19,8 @@ class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
 
     model: str
     dtype: str | None = None
+    quantize: str | None = None
+    gguf_file: str | None = None
     mesh: dict[str, int] | None = None
     strategy: str = "auto"
     memory: int | None = None
@@ -43,11 +45,12 @@ class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.json.decode("".join(chunks), type=cls)
 
     def hub_options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "local_files_only": self.offline}
+        return {"revision": self.revision, "local_files_only": self.offline, "gguf_file": self.gguf_file}
 
     def load_options(self) -> dict[str, Any]:
-        names = ("dtype", "strategy", "memory", "compile", "adapter")
-        return {name: getattr(self, name) for name in names} | {"shown": not self.quiet}
+        names = ("dtype", "quantize", "strategy", "memory", "compile", "adapter")
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return given | {"shown": not self.quiet}
 
 
 class Request(ModelRequest, frozen=True, kw_only=True):

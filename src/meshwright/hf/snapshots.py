@@ -26,7 +26,7 @@ def sparing_the_hub(repository: Repository, use: object) -> Iterator[Repository]
         yield repository
         return
     folder = config.parent  # it is named after the commit
-    key = repr((str(folder), use, version("transformers")))
+    key = repr((str(folder), use, repository.hub.get("gguf_file"), version("transformers")))
     with cache.entry("snapshots", key) as entry:
         is_complete = entry.read() == _listing(folder)
     yield replace(repository, hub=repository.hub | {"local_files_only": True}) if is_complete else repository

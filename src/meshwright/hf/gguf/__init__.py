@@ -1,0 +1,1 @@
+"""A GGUF file as a config, a tokenizer and weights of transformers."""
