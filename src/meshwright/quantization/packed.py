@@ -21,6 +21,8 @@ from meshwright.quantization.encoding import Encoding, Quantized, pack_bits, unp
 TILE, WORD = 16, 8
 _BLOCK_ELEMENTS, _DEVICE_BLOCK_ELEMENTS = 1 << 18, 1 << 24
 """So much is dequantized at a time: what a CPU's cache holds, or what outweighs an accelerator's launches."""
+_FEW_ROWS = 256
+"""Up to here, a product may belong to a decoding step, which must not wait for its device."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,10 +172,28 @@ class Packed:
 
     def multiply_grouped(self, x: Tensor, ends: Tensor) -> Tensor:
         """The rows of `x` are sorted by expert, and those past the last of the `ends` give zeros."""
+        if not x.is_cpu and 0 < len(x) <= _FEW_ROWS:
+            return self._grouped_without_waiting(x, ends)
         result = x.new_zeros((len(x), self.rows))
         for expert, own in by_expert(ends):
             result[own] = self.multiply(x[own], None, expert)
         return result
+
+    def _grouped_without_waiting(self, x: Tensor, ends: Tensor) -> Tensor:
+        """Each row by a copy of its expert, or all rows by each expert, whichever takes fewer products."""
+        experts = (torch.arange(len(x), device=x.device)[:, None] >= ends).sum(1, keepdim=True)
+        if len(x) < self.experts:
+            chosen = experts.clamp(max=self.experts - 1)
+            parts = [self._only(chosen[row]).multiply(x[row : row + 1]) for row in range(len(x))]
+            return torch.cat(parts).masked_fill_(experts == self.experts, 0)
+        result = x.new_zeros((len(x), self.rows))
+        for expert in range(self.experts):
+            result = torch.where(experts == expert, self.multiply(x, None, expert), result)
+        return result
+
+    def _only(self, experts: Tensor) -> Self:
+        stacked = (name for name in self.tensors if name not in ("levels", "blocks"))
+        return replace(self, **{name: getattr(self, name).index_select(0, experts) for name in stacked})
 
     def _values(self, expert: int, index: tuple[Any, ...], dtype: torch.dtype) -> Tensor:
         """`index` picks from `[tiles, anything, TILE]`: either a range of tiles, or single rows."""
