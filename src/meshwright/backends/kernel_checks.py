@@ -117,7 +117,7 @@ class CheckedKernel:
         except Exception as error:
             if is_checked and isinstance(error, torch.OutOfMemoryError):
                 raise
-            fault = _raised(error)
+            fault = raised(error)
         results = plain(*tensors)  # if this raises too, the inputs are at fault and not the kernel
         self._checks.failures[kernel.name] = fault
         return results
@@ -143,5 +143,5 @@ class CheckedKernel:
         return ""
 
 
-def _raised(error: Exception) -> str:
+def raised(error: Exception) -> str:
     return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}"

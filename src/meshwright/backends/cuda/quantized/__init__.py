@@ -1,0 +1,1 @@
+"""Triton's kernels for quantized weights, which read a `Packed` as it lies in memory."""
