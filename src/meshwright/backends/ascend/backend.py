@@ -3,6 +3,7 @@
 from meshwright.backends.ascend.experts import EXPERTS
 from meshwright.backends.ascend.fusing import FEWER_LAUNCHES
 from meshwright.backends.ascend.paged_attention import with_paged_operators
+from meshwright.backends.ascend.quantized import adopt
 from meshwright.backends.base import Backend, Pass
 from meshwright.backends.common_passes import GROW_CACHE
 from meshwright.backends.masked_writes import MASKED_WRITES
@@ -14,4 +15,5 @@ BACKEND = Backend(
     (*FEWER_LAUNCHES, GROW_CACHE, _PAGED_ATTENTION, EXPERTS, MASKED_WRITES),
     transfers=NON_BLOCKING,
     graph_class="NPUGraph",
+    adopt_quantized=adopt,
 )

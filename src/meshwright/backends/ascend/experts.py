@@ -14,7 +14,7 @@ from meshwright.backends.rewriting import delegated, each_replaced
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Op
 
-_BY_ROWS, _BY_SUMMED_DIM = 0, 2
+BY_ROWS, _BY_SUMMED_DIM = 0, 2
 """Values of `group_type`: which dim of the product the groups divide."""
 _ONE_RESULT = 3
 """Of `split_item`."""
@@ -22,9 +22,10 @@ _ENDS = 0
 """Of `group_list_type`: the list has running totals, not counts."""
 
 
-def _product(left: Tensor, right: Tensor, ends: Tensor, divided: int) -> Any:
+def grouped_product(left: Tensor, right: Tensor, ends: Tensor, divided: int, **more: Any) -> Tensor:
     options = {"split_item": _ONE_RESULT, "group_type": divided, "group_list_type": _ENDS}
-    return torch.ops.npu.npu_grouped_matmul([left], [right], group_list=ends, **options)[0]
+    result: Tensor = torch.ops.npu.npu_grouped_matmul([left], [right], group_list=ends, **options, **more)[0]
+    return result
 
 
 class _GroupedProduct(torch.autograd.Function):
@@ -33,15 +34,17 @@ class _GroupedProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weights: Tensor, ends: Tensor) -> Any:
         context.save_for_backward(rows, weights, ends)
-        return _product(rows, weights, ends, _BY_ROWS)
+        return grouped_product(rows, weights, ends, BY_ROWS)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (rows, weights, ends), gradient = context.saved_tensors, gradient.contiguous()
         of_rows, of_weights, _ = context.needs_input_grad
         return (
-            _product(gradient, weights.mT, ends, _BY_ROWS) if of_rows else None,
-            _product(rows.T, gradient, ends, _BY_SUMMED_DIM).view(weights.shape) if of_weights else None,
+            grouped_product(gradient, weights.mT, ends, BY_ROWS) if of_rows else None,
+            grouped_product(rows.T, gradient, ends, _BY_SUMMED_DIM).view(weights.shape)
+            if of_weights
+            else None,
             None,
         )
 
