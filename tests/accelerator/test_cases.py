@@ -62,9 +62,16 @@ def passed(folder, guise, *only):
             "npu",
             "each",
             "collectives.values fusion.phi generation.a_rank_without_heads training.float32 "
-            "serving.answers_are_the_unsplit_models serving.the_host_never_waits",
+            "serving.answers_are_the_unsplit_models serving.the_host_never_waits "
+            "quantized.a_mixture_of_experts_generates "
+            "weight_kernels.a_wrong_kernel_is_switched_off_on_all_ranks",
         ),
-        ("cuda", "one", "fusion.phi replay.callbacks_that_write target.autocast_rules training.float32"),
+        (
+            "cuda",
+            "one",
+            "fusion.phi replay.callbacks_that_write target.autocast_rules training.float32 "
+            "weight_kernels.a_wrong_kernel_is_switched_off_on_all_ranks",
+        ),
     ],
     ids=["npu", "cuda"],
 )
@@ -76,7 +83,7 @@ def test_a_sample_of_the_cases(guise, placement, names, tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("guise", ["cuda", "npu"])
 def test_the_cases(guise, placement, tmp_path):
@@ -92,8 +99,8 @@ def test_the_commands_and_the_benchmark(tmp_path):
     cases = passed(tmp_path, "cuda", "devices", "doctor", "benchmark")
     assert "cuda:1" in cases["devices"]["detail"] and "nccl" in cases["doctor"]["detail"].lower()
     figures = cases["benchmark"]["figures"]
-    assert [row["figure"] for row in figures["rows"].values()] == [None] * 4
-    assert cases["benchmark"]["detail"].count("not measured") == 4
+    assert [row["figure"] for row in figures["rows"].values()] == [None] * 5
+    assert cases["benchmark"]["detail"].count("not measured") == 5
     assert 0 < figures["counts"]["1B ours"]["launches"] < figures["counts"]["1B eager"]["launches"]
 
 

@@ -4,8 +4,10 @@ import itertools
 
 import torch
 
+from tests.accelerator.standin import npu_quantized
 from tests.accelerator.standin.launching import launch
 from tests.accelerator.standin.memory import KEY
+from tests.accelerator.standin.npu_quantized import require as _require
 
 _library = torch.library.Library("npu", "FRAGMENT")
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -21,11 +23,6 @@ def operator(schema):
         return function
 
     return define
-
-
-def _require(condition, name, what):
-    if not condition:
-        raise RuntimeError(f"call aclnn{name} failed, detail: {what}")
 
 
 def _backward(name, tensors):
@@ -106,15 +103,44 @@ def npu_swiglu(x, dim=-1):
     return (torch.nn.functional.silu(gate) * up).to(x.dtype)
 
 
+@operator("npu_convert_weight_to_int4pack(Tensor weight, int inner_k_tiles=0) -> Tensor")
+def npu_convert_weight_to_int4pack(weight, inner_k_tiles=0):
+    return npu_quantized.packed(weight)
+
+
 @operator(
-    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor? group_list=None, int? split_item=0, "
-    "int? group_type=None, int? group_list_type=0) -> Tensor[]"
+    "npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale, "
+    "Tensor? antiquant_offset=None, *, int antiquant_group_size=0) -> Tensor"
 )
-def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
+def npu_weight_quant_batchmatmul(x, weight, scale, offset=None, *, antiquant_group_size=0):
+    return npu_quantized.product(x, weight, scale, offset, antiquant_group_size)
+
+
+@operator(
+    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? antiquant_scale=None, "
+    "Tensor[]? antiquant_offset=None, Tensor? group_list=None, int? split_item=0, int? group_type=None, "
+    "int? group_list_type=0) -> Tensor[]"
+)
+def npu_grouped_matmul(
+    x,
+    weight,
+    *,
+    antiquant_scale=None,
+    antiquant_offset=None,
+    group_list=None,
+    split_item=0,
+    group_type=None,
+    group_list_type=0,
+):
     is_known = split_item in (2, 3) and group_type in (0, 2) and group_list.dtype == torch.int64
     _require(is_known, "GroupedMatmulV4", "one result, groups along m or k, and an int64 group_list")
     ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
     spans = [slice(*each) for each in itertools.pairwise([0, *ends])]
+    if antiquant_scale:
+        _require(group_type == 0 and antiquant_offset, "GroupedMatmulV4", "groups along m, and offsets")
+        # While a graph is recorded, every operand is zero.
+        _require(ends[-1] in (0, len(x[0])), "GroupedMatmulV4", "the last group must end with x")
+        weight = [npu_quantized.experts(x[0], weight[0], antiquant_scale[0], antiquant_offset[0])]
     if group_type == 0:
         result = x[0].new_full((len(x[0]), weight[0].shape[2]), torch.nan)
         for span, matrix in zip(spans, weight[0], strict=True):
