@@ -7,6 +7,7 @@ The larger model needs 17 GB in TMPDIR. On the tests' stand-in a tiny shape runs
 
 import argparse
 import contextlib
+import functools
 import gc
 import json
 import math
@@ -68,6 +69,7 @@ ROWS = (
     Row("Decoding 1B, against eager transformers", "1B eager", "1B ours", 3, 6),
     Row("Decoding 1B, against compiled transformers", "1B compiled", "1B ours", None, 1),
     Row("Decoding 8B, share of the memory rate", "8B least", "8B ours", 0.6, 0.8, "{:.0%}"),
+    Row("Decoding 8B in int4, against bfloat16", "8B ours", "8B int4", None, 2),
     Row("A training step, against the plain model", "step plain", "step ours", 1, 1.2),
 )
 
@@ -155,7 +157,8 @@ class Benchmark:
         """A whole call of `generate`, with its prompt and all that it sets up, by the new token."""
         if who == "compiled" and (IS_STANDIN or mw.device().type != "cuda"):
             raise Skipped("Inductor builds only for real CUDA devices")
-        model, ids = (ours if who == "ours" else plain)(self.folder(shape)), random_ids(1, PROMPT_TOKENS)
+        load = {"ours": ours, "int4": functools.partial(ours, quantize="int4")}.get(who, plain)
+        model, ids = load(self.folder(shape)), random_ids(1, PROMPT_TOKENS)
         options = {"max_new_tokens": NEW_TOKENS, "do_sample": False}
         if who == "compiled":  # with a static cache, transformers compiles the step and replays it
             options["cache_implementation"] = "static"
@@ -167,7 +170,9 @@ class Benchmark:
         if who == "ours":
             self._tokens[shape] = tokens
         elif who == "eager" and shape in self._tokens:
-            self._check_tokens(shape, model)
+            self._check_tokens(f"{shape} ours", self._tokens[shape], model)
+        elif who == "int4":  # all tokens at once take other kernels than one at a time
+            self._check_tokens(f"{shape} int4", tokens, model)
         if IS_STANDIN:
             from tests.accelerator.figures import per_token
 
@@ -175,14 +180,13 @@ class Benchmark:
         return seconds / NEW_TOKENS
 
     @torch.no_grad()
-    def _check_tokens(self, shape, model):
+    def _check_tokens(self, name, tokens, model):
         """Rounding changes which token is best, but a wrong one would be some four deviations below it."""
-        tokens = self._tokens[shape]
         logits = model(tokens).logits[0, PROMPT_TOKENS - 1 : -1].float()
         chosen = logits.gather(1, tokens[0, PROMPT_TOKENS:, None])[:, 0]
         if not ((logits.amax(1) - chosen) / logits.std(1)).max() < 1.5:
-            del self.seconds[f"{shape} ours"]
-            raise AssertionError(f"Meshwright's tokens for {shape} are not the plain model's.")
+            self.seconds.pop(name, None)
+            raise AssertionError(f"The tokens of {name} are not those that a forward pass finds best.")
 
     def step(self, who):
         folder, ids = self.folder("1B"), random_ids(BATCH, TOKENS)
@@ -275,6 +279,7 @@ def main():
             "step ours": 20,
             "8B ours": 60,
             "8B eager": 30,
+            "8B int4": 60,
             "1B compiled": 90,
             "8B compiled": 180,
         }.items():
