@@ -21,6 +21,7 @@ PROCESSORS = {"kunpeng": ("-mcpu=tsv110", "neoverse-n1"), "arm-bf16": ("-march=a
 """The compiler's flag and QEMU's name. Ascend's hosts have the first, and the second multiplies bfloat16."""
 TOOLS = COMPILER, NM, QEMU = "aarch64-linux-gnu-gcc", "aarch64-linux-gnu-nm", "qemu-aarch64"
 BASE, SIZE = 1 << 36, 1 << 28
+QUANTIZED_BYTES = 8 * (len(abi.QUANTIZED_ARRAYS) + 8)
 WIDTHS = [dtype.itemsize for dtype in abi.DTYPES]
 
 
@@ -53,6 +54,24 @@ def word_at(address):
     return ctypes.c_int64.from_address(address).value
 
 
+def arrays_of(weight, expert):
+    """For each pointer of a `Quantized`, the bytes behind it up to the end of this expert."""
+    count = len(abi.QUANTIZED_ARRAYS)
+    kind, dtype, _, rows, _, words, groups, blocks = (word_at(weight + 8 * (count + at)) for at in range(8))
+    kind, rows = abi.QUANTIZED_KINDS[kind], (expert + 1) * -(-rows // 16) * 16
+    sizes = {
+        "codes": rows * words * (8 if kind in ("eight bits", "e4m3") else 4),
+        "high": rows * words * (2 if kind == "six bits" else 1),
+        **dict.fromkeys(("scales", "minima"), rows * blocks * WIDTHS[dtype]),
+        **dict.fromkeys(("zeros", "subscales"), rows * groups),
+        "levels": 4 * 16,
+        "groups": 4 * (expert + 1) * words,
+        "blocks": 4 * groups,
+        "order": 32 * (expert + 1) * words,
+    }
+    return {weight + 8 * at: sizes[name] for at, name in enumerate(abi.QUANTIZED_ARRAYS)}
+
+
 class Library:
     def __init__(self, process, memory, addresses):
         self._process, self._memory, self._lock = process, memory, threading.Lock()
@@ -77,13 +96,27 @@ class Library:
         return self._call("mw_run", [*structs, end], pointers) & 0xFF
 
     def mw_multiply(self, packed, threads):
+        return self._with_product("mw_multiply", packed, {}, threads)
+
+    def mw_multiply_quantized(self, packed, weight, expert, threads):
+        own = (weight, QUANTIZED_BYTES), expert, threads
+        return self._with_product("mw_multiply_quantized", packed, arrays_of(weight, expert), *own)
+
+    def mw_dequantize(self, weight, packed, expert, first, rows, threads):
+        start = ctypes.addressof(matrix := ctypes.create_string_buffer(packed))
+        _, dtype, stride, _ = abi.MATRIX.unpack(packed)
+        pointers = arrays_of(weight, expert) | {start: rows * stride * WIDTHS[dtype]}
+        structs = (weight, QUANTIZED_BYTES), (start, len(matrix))
+        self._call("mw_dequantize", [*structs, expert, first, rows, threads], pointers)
+
+    def _with_product(self, name, packed, more_pointers, *arguments):
         product, fields = ctypes.create_string_buffer(packed), abi.PRODUCT.unpack(packed)
         start, (rows, n, k) = ctypes.addressof(product), fields[16:19]
         pointers = {
             start + 32 * index: extent(fields[4 * index + 1], shape, fields[4 * index + 2 : 4 * index + 4])
             for index, shape in enumerate([(rows, k), (n, k), (rows, n), (rows, n)])
         }
-        return self._call("mw_multiply", [(start, len(packed)), threads], pointers) & 0xFF
+        return self._call(name, [(start, len(packed)), *arguments], pointers | more_pointers) & 0xFF
 
     def mw_coarsen(self, coarse, threads):
         self._with_coarse("mw_coarsen", coarse._obj, threads)

@@ -22,7 +22,7 @@ DONE, NO_MEMORY, BAD_ID, BAD_PAGE, WAITING, FOR_LIBRARY, PAUSED = range(7)
 TENSOR_WORDS = 2 + 2 * DIMS
 _TENSOR = struct.Struct(f"{TENSOR_WORDS}q")
 TENSOR_BYTES = _TENSOR.size
-PRODUCT = struct.Struct("21q")
+MATRIX, PRODUCT = struct.Struct("4q"), struct.Struct("21q")
 QUANTIZED_ARRAYS = (
     "codes",
     "high",
@@ -92,7 +92,7 @@ def declare(library: CDLL) -> None:
     library.mw_run.argtypes = (c_void_p, c_void_p, c_int64)
     library.mw_multiply.argtypes = (c_void_p, c_int64)
     library.mw_multiply_quantized.argtypes = (c_void_p, c_void_p, c_int64, c_int64)
-    library.mw_dequantize.argtypes = (c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int64, c_int64)
+    library.mw_dequantize.argtypes = (c_void_p, c_void_p, c_int64, c_int64, c_int64, c_int64)
     library.mw_coarsen.argtypes = (c_void_p, c_int)
     library.mw_topk.argtypes = (c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int)
     library.mw_topk.restype = c_int64

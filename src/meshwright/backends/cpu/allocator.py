@@ -1,4 +1,4 @@
-"""Has the C library keep the memory that a training step frees, as an accelerator's allocator does."""
+"""Tells the C library when to keep freed memory, as an accelerator's allocator does, and when not to."""
 
 from __future__ import annotations
 
@@ -23,3 +23,9 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def return_freed_memory() -> None:
+    """glibc would keep the pages of temporaries between the tensors that stay, and seldom use them again."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

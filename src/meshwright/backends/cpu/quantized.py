@@ -45,8 +45,15 @@ class NativePacked(Packed):
         if dtype not in abi.FLOATS or is_observed():
             return super().dequantize(expert, rows, dtype)
         result = torch.empty((rows.stop - rows.start, self.columns), dtype=dtype, device="cpu")
-        where = (expert, rows.start, len(result), result.data_ptr(), abi.DTYPES[dtype])
-        _kernels().mw_dequantize(self.description.data_ptr(), *where, torch.get_num_threads())
+        self._write(result, expert, rows.start)
+        return result
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in abi.FLOATS or is_observed():
+            return super().dense(dtype)
+        result = torch.empty((self.experts, self.rows, self.columns), dtype=dtype, device="cpu")
+        for expert, matrix in enumerate(result):
+            self._write(matrix, expert, 0)
         return result
 
     def multiply(self, x: Tensor, bias: Tensor | None = None, expert: int = 0) -> Tensor:
@@ -55,7 +62,10 @@ class NativePacked(Packed):
         result = x.new_empty((len(x), self.rows))
         start = None if bias is None else bias.expand(result.shape)
         fields = (*abi.matrix(x), 0, abi.DTYPES[x.dtype], 0, 0, *abi.matrix(start), *abi.matrix(result))
-        product, own = abi.PRODUCT.pack(*fields, len(x), 0, 0, 0, 0), self.description.data_ptr()
+        product, own = (
+            abi.PRODUCT.pack(*fields, len(x), self.rows, self.columns, 0, 0),
+            self.description.data_ptr(),
+        )
         if _kernels().mw_multiply_quantized(product, own, expert, torch.get_num_threads()):
             raise MemoryError("There is no memory for a matrix product.")
         return result
@@ -70,6 +80,10 @@ class NativePacked(Packed):
             weight = self.dequantize(expert, rows, gradient.dtype)
             multiply_in_c(gradient[:, rows], weight.T, result if first else None, result)
         return result.to(gradient.dtype)
+
+    def _write(self, matrix: Tensor, expert: int, first: int) -> None:
+        where = (abi.MATRIX.pack(*abi.matrix(matrix)), expert, first, len(matrix))
+        _kernels().mw_dequantize(self.description.data_ptr(), *where, torch.get_num_threads())
 
 
 def _kernels() -> Any:

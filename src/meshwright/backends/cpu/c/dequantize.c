@@ -41,7 +41,8 @@ void expand(const Quantized *given, int64_t j, int64_t first, int64_t words, Flo
 enum { PLACES = 16 };
 
 /* Writes the rows from `first` to `end` of the vector of rows from j. Row `first` goes to row r of `out`. */
-static void write_rows(const Quantized *q, int64_t j, int64_t first, int64_t end, const Matrix *out, int64_t r) {
+static void write_rows(const Quantized *q, int64_t j, int64_t first, int64_t end, const Matrix *out,
+                       int64_t r) {
     const int64_t places = q->words * WORD;
     for (int64_t place = 0; place < places; place += PLACES) {
         Floats v[PLACES];
@@ -74,10 +75,10 @@ static int write_share(const void *job, int64_t index, int64_t count) {
     return DONE;
 }
 
-/* Into a dense matrix. `first` begins a tile. */
-void mw_dequantize(const Quantized *q, int64_t expert, int64_t first, int64_t rows, char *out, int64_t dtype,
+/* Into a matrix whose rows are dense. `first` begins a tile. */
+void mw_dequantize(const Quantized *q, const Matrix *out, int64_t expert, int64_t first, int64_t rows,
                    int64_t threads) {
-    const Rows all = {of_expert(q, expert), {out, dtype, q->columns, 1}, first, rows};
+    const Rows all = {of_expert(q, expert), *out, first, rows};
     threads = threads_for(rows * q->columns, threads);
     in_parallel(threads, threads, write_share, &all);
 }

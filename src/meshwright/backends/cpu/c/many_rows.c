@@ -36,7 +36,9 @@ static Prefetch codes_of(const Quantized *q, int64_t j, int64_t n, int64_t turns
 
 /* The words of a panel that are fetched together. The lines of a transposed w can all fall into a few sets of
  * the cache, so a whole panel would not stay there. */
-INLINE int64_t words_ahead(const Block *b) { return b->p->quantized || b->p->w.step == 1 ? b->words : DEPTH; }
+INLINE int64_t words_ahead(const Block *b) {
+    return b->p->quantized || b->p->w.step == 1 ? b->words : DEPTH;
+}
 
 /* What follows the words from `part` on, of the panel at j. */
 static Prefetch lines_after(const Block *b, int64_t j, int64_t end, int64_t part) {
@@ -113,15 +115,6 @@ static __attribute__((noinline)) void multiply_tile(Tile *t, int in_pairs, int64
     else multiply_rows_as(t, 0, TILE_ROWS / 2, n);
 }
 
-/* The lines that a tile will write to arrive while it is multiplied. */
-INLINE void fetch_results(const Block *b, int64_t first, int64_t rows, int64_t j, int64_t n) {
-    const int64_t bytes = n * width(b->p->y.dtype);
-    EACH(r, rows) {
-        const char *at = element(&b->p->y, b->first + first + r, j);
-        for (int64_t i = 0; i < bytes; i += LINE) __builtin_prefetch(at + i, 1);
-    }
-}
-
 static int multiply_panels(const void *job, int64_t index, int64_t count) {
     const Block *b = job;
     const int64_t end = share(b->p->n, PANEL, index + 1, count);
@@ -140,7 +133,7 @@ static int multiply_panels(const void *job, int64_t index, int64_t count) {
                 tile.x = packed_at(b, r, part);
                 tile.sums = sums + r * VECTORS;
                 const int is_last = part + DEPTH >= b->words;
-                if (is_last) fetch_results(b, r, rows, j, n);
+                if (is_last) fetch_results(b->p, b->first + r, rows, j, n);
                 multiply_tile(&tile, b->in_pairs, rows, n);
                 if (is_last) finish(b->p, (float *)tile.sums, PANEL, b->first + r, rows, j, n);
             }

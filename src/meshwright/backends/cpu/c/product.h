@@ -28,8 +28,19 @@ INLINE char *element(const Matrix *m, int64_t row, int64_t i) {
 
 INLINE Matrix dense(const float *data, int64_t stride) { return (Matrix){(char *)data, FLOAT32, stride, 1}; }
 
+/* The lines that a tile will write to arrive while it is multiplied. */
+INLINE void fetch_results(const Product *p, int64_t first, int64_t rows, int64_t j, int64_t n) {
+    const int64_t bytes = n * width(p->y.dtype);
+    EACH(r, rows) {
+        const char *at = element(&p->y, first + r, j);
+        for (int64_t i = 0; i < bytes; i += LINE) __builtin_prefetch(at + i, 1);
+    }
+}
+
 int mw_multiply(const Product *p, int64_t threads);
 int multiply_many_rows(const Product *p, int64_t threads);
+int multiply_integers(const Product *p, int64_t threads);
+int multiply_nibbles(const Product *p, int64_t threads);
 
 /* The results j from `first` to `end`. x and y are dense, and `start` is left out. */
 void multiply_few_rows(const Product *p, int64_t first, int64_t end);

@@ -1,6 +1,6 @@
 /* Quantized weights, as quantization/packed.py lays them out and quantization/encoding.py defines them.
  *
- * Their values are computed in float32, a vector of rows at a time. The other factor is never quantized. */
+ * Their values are computed a vector of rows at a time. */
 
 #pragma once
 
@@ -75,16 +75,23 @@ INLINE Floats from_e4m3(Bits widened) {
     return (Floats)((Bits)size | (widened & 0x80000000));
 }
 
-INLINE Floats next_level(int kind, Codes *codes, const Table *table) {
+/* Of a codebook, the bits above the lowest four are left in. */
+INLINE Words next_code(int kind, Codes *codes) {
     const Codes now = *codes;
     codes->low >>= 4;
     codes->high >>= kind == SIX_BITS ? 2 : 1;
     codes->bytes += TILE;
-    if (kind == CODEBOOK) return look_up(table, now.low);
-    if (kind == EIGHT_BITS) return load(now.bytes, INT8, 0);
-    if (kind == E4M3) return from_e4m3((Bits)WIDEN_BYTES(now.bytes));
+    if (kind == CODEBOOK) return (Words)now.low;
+    if (kind >= EIGHT_BITS) return (Words)WIDEN_BYTES(now.bytes);
     const uint32_t above = kind == SIX_BITS ? 48 : kind == FIVE_BITS ? 16 : 0;
-    return __builtin_convertvector((Words)((now.low & 15) | (now.high & above)), Floats);
+    return (Words)((now.low & 15) | (now.high & above));
+}
+
+INLINE Floats next_level(int kind, Codes *codes, const Table *table) {
+    const Words code = next_code(kind, codes);
+    if (kind == CODEBOOK) return look_up(table, (Bits)code);
+    if (kind == E4M3) return from_e4m3((Bits)code);
+    return __builtin_convertvector(code, Floats);
 }
 
 /* A value is step * level - offset. */

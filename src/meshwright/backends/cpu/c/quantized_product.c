@@ -1,111 +1,66 @@
 /* Products with a quantized weight. Of a few rows, they read it once and never write its values down. */
 
-#include "product.h"
-#include "quantized.h"
+#include "tile_streams.h"
 
-enum {
-    IN_TILE = TILE / LANES,
-    MOST_VECTORS = 4,
-    ROWS_AT_ONCE = REGISTERS / 4,
-    AHEAD = 1024, /* the bytes of each stream that are asked for before their turn */
-};
+enum { ROWS_AT_ONCE = REGISTERS / 16, MOST_ROWS = 4 };
 
 typedef struct {
-    Product p;        /* x is dense, and by place */
-    const float *sum; /* of one row of x: for each word, from the start of its group up to its end */
+    Product p;         /* x is dense, and by place */
+    const float *sums; /* of x, by row and word: from the start of the word's group up to the word's end */
 } Job;
 
-/* The first row of each of the vectors that are multiplied together. Their tiles lie `gap` rows apart. */
-INLINE int64_t first_row(int64_t j, int64_t gap, int vector) {
-    return j + vector / IN_TILE * gap + vector % IN_TILE * LANES;
-}
-
-INLINE Codes fetched(int kind, const Quantized *q, int64_t j, int64_t word, int vector) {
-    const Codes codes = codes_at(kind, q, j, word);
-    if (vector % IN_TILE) return codes;
-    __builtin_prefetch(codes.bytes + AHEAD);
-    if (kind >= EIGHT_BITS) __builtin_prefetch(codes.bytes + AHEAD + LINE);
-    return codes;
-}
-
-/* The levels of a group are summed first, and scaled once. */
-INLINE void one_row(int kind, const Job *job, const Quantized *q, const Table *table, int64_t j, int64_t gap) {
-    const float *x = (const float *)job->p.x.data;
-    Floats sums[MOST_VECTORS] = {0};
+/* For `rows` rows of x from r. The levels of a group are summed first, and scaled once. */
+INLINE void dots(int kind, const Job *job, const Quantized *q, const Table *table, int rows, int64_t r,
+                 int64_t j, int64_t gap) {
+    const int64_t stride = job->p.x.stride;
+    const float *x = (const float *)job->p.x.data + r * stride;
+    Floats sums[ROWS_AT_ONCE][VECTORS] = {0};
     for (int64_t word = 0; word < q->words;) {
         const int32_t group = q->groups[word];
-        Floats terms[MOST_VECTORS] = {0};
+        Floats terms[ROWS_AT_ONCE][VECTORS] = {0};
         do {
-            Codes codes[MOST_VECTORS];
-            UNROLLED EACH(v, MOST_VECTORS) codes[v] = fetched(kind, q, first_row(j, gap, v), word, v);
-            UNROLLED EACH(i, WORD) UNROLLED EACH(v, MOST_VECTORS) {
-                terms[v] = plus_product(terms[v], next_level(kind, &codes[v], table), splat(x[word * WORD + i]));
-                KEEP_IN_REGISTER(terms[v]);
+            Codes codes[VECTORS];
+            UNROLLED EACH(v, VECTORS) codes[v] = fetched(kind, q, first_row(j, gap, v), word, v);
+            UNROLLED EACH(i, WORD) UNROLLED EACH(v, VECTORS) {
+                const Floats level = next_level(kind, &codes[v], table);
+                UNROLLED EACH(each, rows) {
+                    const Floats given = splat(x[each * stride + word * WORD + i]);
+                    terms[each][v] = plus_product(terms[each][v], level, given);
+                    KEEP_IN_REGISTER(terms[each][v]);
+                }
             }
         } while (++word < q->words && q->groups[word] == group);
-        UNROLLED EACH(v, MOST_VECTORS) {
+        UNROLLED EACH(v, VECTORS) {
+            if (v % IN_TILE == 0) fetch_scaling(q, first_row(j, gap, v), group);
             const Scaling scaling = scaling_of(kind, q, first_row(j, gap, v), group);
-            sums[v] = plus_product(sums[v], terms[v], scaling.step);
-            if (job->sum) sums[v] = plus_product(sums[v], -scaling.offset, splat(job->sum[word - 1]));
-        }
-    }
-    float results[MOST_VECTORS * LANES];
-    UNROLLED EACH(v, MOST_VECTORS) store(results, FLOAT32, v * LANES, sums[v]);
-    EACH(v, gap ? MOST_VECTORS : IN_TILE) {
-        const int64_t first = first_row(j, gap, v);
-        finish(&job->p, results + v * LANES, 0, 0, 1, first, most(0, least(LANES, q->rows - first)));
-    }
-}
-
-/* The vectors of rows of the weight from j and from `other`. */
-INLINE void some_rows(int kind, const Product *p, const Quantized *q, const Table *table, int rows, int64_t r,
-                      int64_t j, int64_t other) {
-    const float *x[ROWS_AT_ONCE];
-    UNROLLED EACH(each, rows) x[each] = (const float *)p->x.data + least(r + each, p->rows - 1) * p->x.stride;
-    Floats sums[ROWS_AT_ONCE][2] = {0};
-    for (int64_t word = 0; word < q->words;) {
-        const int32_t group = q->groups[word];
-        const Scaling scaling[2] = {scaling_of(kind, q, j, group), scaling_of(kind, q, other, group)};
-        do {
-            Codes codes[2] = {fetched(kind, q, j, word, 0), fetched(kind, q, other, word, 1)};
-            _Pragma("GCC unroll 2") for (int64_t i = word * WORD; i < (word + 1) * WORD; i++) {
-                Floats w[2];
-                UNROLLED EACH(v, 2) w[v] =
-                    plus_product(-scaling[v].offset, next_level(kind, &codes[v], table), scaling[v].step);
-                UNROLLED EACH(each, rows) UNROLLED EACH(v, 2) sums[each][v] =
-                    plus_product(sums[each][v], w[v], splat(x[each][i]));
+            UNROLLED EACH(each, rows) {
+                Floats *sum = &sums[each][v];
+                *sum = plus_product(*sum, terms[each][v], scaling.step);
+                const int64_t last = (r + each) * q->words + word - 1;
+                if (job->sums) *sum = plus_product(*sum, -scaling.offset, splat(job->sums[last]));
             }
-        } while (++word < q->words && q->groups[word] == group);
+        }
     }
-    float results[2][ROWS_AT_ONCE * LANES];
-    UNROLLED EACH(each, rows) UNROLLED EACH(v, 2) store(results[v], FLOAT32, each * LANES, sums[each][v]);
-    const int64_t own = least(rows, p->rows - r);
-    finish(p, results[0], LANES, r, own, j, most(0, least(LANES, q->rows - j)));
-    if (other != j) finish(p, results[1], LANES, r, own, other, most(0, least(LANES, q->rows - other)));
+    float results[VECTORS][ROWS_AT_ONCE * LANES];
+    UNROLLED EACH(each, rows) UNROLLED EACH(v, VECTORS)
+        store(results[v], FLOAT32, each * LANES, sums[each][v]);
+    finish_vectors(&job->p, results[0], ROWS_AT_ONCE * LANES, r, rows, j, gap);
 }
 
-/* The tiles from row `first` to row `end`, in several streams. With a gap of 0 the streams are one. */
-INLINE void multiply_as(int kind, const Job *job, const Quantized *q, int64_t first, int64_t end) {
+INLINE void multiply_as(int kind, const Job *job, const Quantized *q, Streams at) {
     const Table table = table_of(kind, q);
-    const int64_t rows = job->p.rows, streams = rows == 1 ? MOST_VECTORS / IN_TILE : parts(2, IN_TILE);
-    const int64_t apart = (end - first) / TILE / streams * TILE;
-    for (int64_t j = first; j < end; j += TILE) {
-        if (j == first + apart && (j = first + apart * streams) == end) break;
-        const int64_t gap = j < first + apart ? apart : 0;
-        if (rows == 1) one_row(kind, job, q, &table, j, gap);
-        else for (int v = 0; v < IN_TILE; v += 2) for (int64_t r = 0; r < rows; r += ROWS_AT_ONCE) {
-            const int64_t own = first_row(j, gap, v), other = first_row(j, gap, v + 1);
-            if (rows - r > ROWS_AT_ONCE / 2) some_rows(kind, &job->p, q, &table, ROWS_AT_ONCE, r, own, other);
-            else some_rows(kind, &job->p, q, &table, ROWS_AT_ONCE / 2, r, own, other);
-        }
+    while (advance(&at)) {
+        int64_t r = 0;
+        for (; r + ROWS_AT_ONCE <= job->p.rows; r += ROWS_AT_ONCE)
+            dots(kind, job, q, &table, ROWS_AT_ONCE, r, at.j, at.gap);
+        if (ROWS_AT_ONCE > 1 && r < job->p.rows) dots(kind, job, q, &table, 1, r, at.j, at.gap);
     }
 }
 
 static int multiply_share(const void *given, int64_t index, int64_t count) {
     const Job *job = given;
     const Quantized q = *job->p.quantized;
-    const int64_t all = parts(q.rows, TILE) * TILE;
-    FOR_KIND(kind_of(&q), multiply_as, job, &q, share(all, TILE, index, count), share(all, TILE, index + 1, count))
+    FOR_KIND(kind_of(&q), multiply_as, job, &q, streams_of(&q, index, count))
     return DONE;
 }
 
@@ -126,29 +81,44 @@ static void place_rows(const Product *p, const Quantized *q, float *to, float *s
     }
 }
 
+/* `spare` has room for a row. */
+static int multiply_few(const Product *p, float *spare, int64_t threads) {
+    const Quantized *q = p->quantized;
+#if MULTIPLIES_BYTES
+    if (q->kind == FOUR_BITS) return multiply_nibbles(p, threads);
+#endif
+    const Job job = {*p, has_offsets(kind_of(q), q) ? spare : NULL};
+    if (job.sums) EACH(r, p->rows) sum_groups(q, (const float *)element(&p->x, r, 0), spare + r * q->words);
+    return in_parallel(threads, threads, multiply_share, &job);
+}
+
+static int multiply_many(const Product *p, int64_t threads) {
+#if MULTIPLIES_SHORTS
+    const Quantized *q = p->quantized;
+    if (p->w.dtype != FLOAT32 && q->kind != CODEBOOK && q->kind != E4M3 && !q->minima)
+        return multiply_integers(p, threads);
+#endif
+    return multiply_many_rows(p, threads);
+}
+
 /* Of the weight's own `Matrix`, only the dtype counts: that to which many rows may be rounded. */
 int mw_multiply_quantized(const Product *given, const Quantized *all, int64_t expert, int64_t threads) {
     const Quantized q = of_expert(all, expert);
     const int64_t rows = given->rows, places = q.words * WORD;
     if (!rows) return DONE;
-    Job job = {*given};
-    job.p.quantized = &q, job.p.n = q.rows, job.p.k = places;
+    Product p = *given;
+    p.quantized = &q, p.n = q.rows, p.k = places;
     threads = threads_for(q.rows * places * parts(rows, FEW_ROWS), threads);
-    const int is_few = rows <= FEW_ROWS;
+    const int is_few = rows <= MOST_ROWS;
     const int is_placed = !q.order && given->x.step == 1 && (given->x.dtype == FLOAT32 || !is_few);
     const int64_t needed = places + !is_placed * rows * places;
     float small[2048], *memory = needed > 2048 ? allocate(needed) : small;
     if (!memory) return NO_MEMORY;
     if (!is_placed) {
         place_rows(given, &q, memory + places, memory);
-        job.p.x = dense(memory + places, places);
+        p.x = dense(memory + places, places);
     }
-    if (rows == 1 && has_offsets(kind_of(&q), &q)) {
-        sum_groups(&q, (const float *)job.p.x.data, memory);
-        job.sum = memory;
-    }
-    const int status =
-        is_few ? in_parallel(threads, threads, multiply_share, &job) : multiply_many_rows(&job.p, threads);
+    const int status = is_few ? multiply_few(&p, memory, threads) : multiply_many(&p, threads);
     if (memory != small) free(memory);
     return status;
 }

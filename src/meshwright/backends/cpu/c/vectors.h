@@ -18,7 +18,10 @@
 
 enum { FLOAT32, BFLOAT16, FLOAT16, BOOL, INT8, INT32, INT64 };
 
-INLINE int64_t width(int64_t dtype) { return (const int8_t[]){4, 2, 2, 1, 1, 4, 8}[dtype]; }
+INLINE int64_t width(int64_t dtype) {
+    static const int8_t bytes[] = {4, 2, 2, 1, 1, 4, 8};
+    return bytes[dtype];
+}
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t parts(int64_t count, int64_t size) { return (count + size - 1) / size; }
@@ -92,6 +95,67 @@ INLINE Floats plus_product(Floats sum, Floats a, Floats b) {
 #else
 #define MULTIPLIES_PAIRS 0
 #define PLUS_PAIRS(sum, a, b) (sum)
+#endif
+
+/* The same for pairs of int16 and sums of int32, where pairs of bfloat16 are not as fast. */
+#if defined(__AVX512VNNI__) && !MULTIPLIES_PAIRS
+#define MULTIPLIES_SHORTS 1
+INLINE Words plus_shorts(Words sum, Words a, Words b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); /* GCC copies the sum around its intrinsic */
+    return sum;
+}
+INLINE Bits nearest(Floats x) { return (Bits)_mm512_cvtps_epi32(x); }
+#else
+#define MULTIPLIES_SHORTS 0
+#endif
+
+/* The same for four bytes from 0 to 15 and four signed ones, up to eight times. `byte_sums` ends the sum. */
+#if defined(__AVX2__) && (LANES == 8 || defined(__AVX512BW__))
+#define MULTIPLIES_BYTES 1
+#if defined(__AVX512VNNI__)
+INLINE Words plus_bytes(Words sum, Bits a, Words b) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+INLINE Words byte_sums(Words sum) { return sum; }
+#elif LANES == 16
+INLINE Words plus_bytes(Words sum, Bits a, Words b) {
+    return (Words)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)a, (__m512i)b));
+}
+INLINE Words byte_sums(Words sum) { return (Words)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
+#else
+INLINE Words plus_bytes(Words sum, Bits a, Words b) {
+    return (Words)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)a, (__m256i)b));
+}
+INLINE Words byte_sums(Words sum) { return (Words)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+#endif
+
+typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+
+/* The largest magnitude among these, and their sum. */
+INLINE float extent_of(const Eight *x, int64_t count, float *sum) {
+    __m256 tops = {0}, sums = {0};
+    EACH(i, count) {
+        tops = _mm256_max_ps(tops, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x[i]));
+        sums += x[i];
+    }
+    __m128 top = _mm_max_ps(_mm256_castps256_ps128(tops), _mm256_extractf128_ps(tops, 1));
+    top = _mm_max_ps(top, _mm_movehl_ps(top, top));
+    const __m128 four = _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
+    *sum = (four[0] + four[2]) + (four[1] + four[3]);
+    return top[0] > top[1] ? top[0] : top[1];
+}
+
+/* The nearest whole numbers in base 256, with digits from -128 on. Word d has digit d of the even elements,
+ * and word 4 + d that of the odd ones. */
+INLINE Eight digits_of(Eight x) {
+    const __m256i half = _mm256_set1_epi32(0x808080), evens_first = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+    const __m256i whole = _mm256_permutevar8x32_epi32(_mm256_cvtps_epi32(x), evens_first);
+    const __m256i by_digit = _mm256_broadcastsi128_si256(_mm_setr_epi32(0xC080400, 0xD090501, 0xE0A0602, 0));
+    return (Eight)_mm256_shuffle_epi8(_mm256_add_epi32(whole, half) ^ half, by_digit);
+}
+#else
+#define MULTIPLIES_BYTES 0
 #endif
 
 /* Conversions. GCC widens generic vectors piece by piece, at a fraction of the speed of memory. */
