@@ -132,6 +132,21 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
         return any(each.name in self.written for each in self.weights) or any(op.is_random for op in self.ops)
 
     @functools.cached_property
+    def can_repeat(self) -> bool:
+        """Whether two runs do what one does. A buffer may be written before it is read, as in LongRoPE."""
+        unread = {value.name for value in self.weights} & self.written
+        for op in self.ops:
+            names = [value.name for value in op.inputs]
+            if op.is_random or unread.intersection(names[op.kind == "aten.copy_" :]):
+                return False
+            unread.difference_update(names)
+        return True
+
+    @functools.cached_property
+    def first_to_give_size(self) -> Op | None:
+        return next((op for op in self.ops if op.gives_size), None)
+
+    @functools.cached_property
     def branched_on(self) -> frozenset[str]:
         """The tensors whose values decide whether the graph serves a call."""
         used = (value for branch in self.branches for op in branch.ops for value in op.inputs)

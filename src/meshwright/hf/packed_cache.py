@@ -31,7 +31,6 @@ from meshwright.hf.paged_cache import (
     attending,
     attending_to_pages,
 )
-from meshwright.runtime.graph_replay import can_repeat
 from meshwright.runtime.module import engine_of
 from meshwright.runtime.variant import Variant
 from meshwright.sharding.layout import Layout
@@ -227,7 +226,7 @@ def _obstacle_in(graph: Graph, positions: set[Value]) -> str:
     """Finds what would let requests affect each other at lengths that no short trial reaches."""
     if not graph.branched_on.isdisjoint(value.name for value in graph.inputs):
         return "it branches on the tokens or the length of the whole sequence, as dynamic RoPE does"
-    if not can_repeat(graph):
+    if not graph.can_repeat:
         return "it draws random numbers or keeps state in its buffers"
     tokens = {symbol for value in positions for size in value.shape for symbol in symbols(size)}
     derived = set(positions)

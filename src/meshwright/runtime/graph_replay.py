@@ -115,22 +115,11 @@ class HostReplays(GraphReplays):
         """The host is the device."""
 
 
-def can_repeat(graph: Graph) -> bool:
-    """Whether two runs do what one does. A buffer may be written, as LongRoPE's is, if that comes first."""
-    unread = {value.name for value in graph.weights} & graph.written
-    for op in graph.ops:
-        names = [value.name for value in op.inputs]
-        if op.is_random or unread.intersection(names[op.kind == "aten.copy_" :]):
-            return False
-        unread.difference_update(names)
-    return True
-
-
 def obstacle_in(graph: Graph, known_to_host: set[str]) -> str:
     """Why the device could not run `graph` alone, if the host knows only the values of these inputs."""
-    if sized := next((op for op in graph.ops if op.gives_size), None):
+    if sized := graph.first_to_give_size:
         return f"a size depends on a tensor's values at {sized.line}"
-    if not can_repeat(graph):
+    if not graph.can_repeat:
         return "the model draws random numbers or keeps state in its buffers"
     unknown = {value.name for value in graph.inputs} - known_to_host
     return "the model branches on the values of its tokens" if unknown & graph.branched_on else ""

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from meshwright.hf.packed_cache import NotPageable, PackedModel
 from meshwright.hf.single_sequence import SingleSequence
-from meshwright.runtime.graph_replay import can_repeat
 from meshwright.runtime.module import engine_of
 from meshwright.serving.paged_runner import PagedRunner
 from meshwright.serving.step import Chunk
@@ -76,7 +75,11 @@ class Trials:
         graphs = [each.graph for each in (*latest, self._engine.latest) if each]
         # Dynamic RoPE starts to keep state only at a length that no trial reaches.
         is_dynamic = any("dynamic" in str(vars(each).get("rope_type")) for each in self._model.modules())
-        return is_same and not (self._engine.world.has_pieces or is_dynamic) and all(map(can_repeat, graphs))
+        return (
+            is_same
+            and not (self._engine.world.has_pieces or is_dynamic)
+            and all(each.can_repeat for each in graphs)
+        )
 
     def _started(self, text: int, length: int) -> tuple[SingleSequence, Tensor]:
         sequence = SingleSequence(self._model, self._texts[text][:length], {}, 3)
