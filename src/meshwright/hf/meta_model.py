@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import initialization
 from transformers.core_model_loading import build_glob_alternation
 
 from meshwright.errors import DeviceError, LoadError
 from meshwright.hf import load_errors
 from meshwright.hf.repository import Repository
+from meshwright.torch_compat import tree_leaves
 from meshwright.weights.sources import Source
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 _DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "half": torch.float16}
+_LARGE_ELEMENTS = 1 << 26
 _building = threading.Lock()
 
 
@@ -43,7 +46,7 @@ def build(repository: Repository, config: Any, dtype: torch.dtype, model_class: 
     with _building, initialization.no_init_weights():
         hook = register_module_parameter_registration_hook(_without_values)  # type: ignore[arg-type]
         try:
-            model = make(config, dtype=dtype, **settings)
+            model = _sparing_memory(lambda: make(config, dtype=dtype, **settings))
         except Exception as error:
             raise LoadError(load_errors.not_built(repository.name, error, config, settings)) from error
         finally:
@@ -54,6 +57,34 @@ def build(repository: Repository, config: Any, dtype: torch.dtype, model_class: 
         model.generation_config = repository.generation_config() or model.generation_config
         model.generation_config.cache_implementation = None  # a choice of speed, which changes no token
     return model.eval()
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    """A parameter is made before it is registered, and one layer's dense experts can exceed the host."""
+
+    is_used = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros) and not kwargs.get("device"):
+            blank = function(*args, **kwargs | {"device": "meta"})
+            if blank.numel() >= _LARGE_ELEMENTS:
+                self.is_used = True
+                return blank
+        return function(*args, **kwargs)
+
+
+def _sparing_memory(make: Callable[[], Any]) -> Any:
+    """It is built again if a large tensor was not for a parameter, and so needs its values."""
+    try:
+        with (mode := _LargeOnMeta()):
+            model = make()
+    except Exception:
+        if not mode.is_used:
+            raise
+        return make()
+    held = tree_leaves([vars(part) for part in model.modules()]) if mode.is_used else ()
+    return make() if any(type(each) is torch.Tensor and each.is_meta for each in held) else model
 
 
 def _without_values(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 """The floats of 4 bits."""
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -86,15 +87,31 @@ def powers_of_two(exponents: Tensor) -> Tensor:
 
 def unpack_bits(packed: Tensor, width: int) -> Tensor:
     """The numbers of `width` bits along the last dim, from the lowest bits of each element up, as uint8."""
-    packed, mask = packed.clone(memory_format=torch.contiguous_format).view(torch.uint8), (1 << width) - 1
+    if packed.stride(-1) != 1 or not packed.is_contiguous():
+        packed = packed.clone(memory_format=torch.contiguous_format)
+    packed = packed.view(torch.uint8)
     if width == 8:
         return packed
-    return torch.stack([packed >> shift & mask for shift in range(0, 8, width)], -1).flatten(-2)
+    # Each byte is widened, and its numbers move apart in halves.
+    count = 8 // width
+    wide = packed.to(_INTEGERS[count])
+    while count > 1:
+        count //= 2
+        wide = wide.bitwise_or_(wide << count * (8 - width))
+        wide = wide.bitwise_and_(_repeated((1 << count * width) - 1, count, wide.itemsize))
+    return wide.view(torch.uint8)
 
 
-def pack_bits(numbers: Tensor, width: int) -> Tensor:
-    """The bytes that `unpack_bits` turns into these numbers."""
-    packed, *others = torch.unflatten(numbers, -1, (-1, 8 // width)).unbind(-1)
-    for place, each in enumerate(others, 1):
-        packed = packed | each << place * width
-    return packed
+def pack_words(numbers: Tensor, width: int, lowest: int = 0) -> Tensor:
+    """Of each eight uint8, the `width` bits from bit `lowest` on, in one integer of `width` bytes."""
+    words = numbers.contiguous().view(-1).view(torch.int64).view(*numbers.shape[:-1], -1)
+    words = (words >> lowest if lowest else words) & _repeated((1 << width) - 1, 1, 8)
+    for count in (1, 2, 4):
+        words = words.bitwise_or_(words >> count * (8 - width))
+        words = words.bitwise_and_(_repeated((1 << 2 * count * width) - 1, 2 * count, 8))
+    return words.to(_INTEGERS[width])
+
+
+def _repeated(bits: int, period: int, size: int) -> int:
+    """In every `period` bytes of an integer of `size` bytes."""
+    return sum(bits << 8 * start for start in range(0, size, period))

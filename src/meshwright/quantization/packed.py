@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from meshwright.quantization.encoding import Encoding, Quantized, pack_bits, unpack_bits
+from meshwright.quantization.encoding import Encoding, Quantized, pack_words, unpack_bits
 
 TILE, WORD = 16, 8
 _BLOCK_ELEMENTS, _DEVICE_BLOCK_ELEMENTS = 1 << 18, 1 << 24
@@ -82,18 +82,19 @@ class Packed:
         """The rows from `first`, which begins a tile. Their codes are by place."""
         missing = -len(given.codes) % TILE
         given = given.map(lambda each: F.pad(each, (0, 0, 0, missing)) if missing else each)
-        given = given.map(lambda each: each.to(self.codes.device).unflatten(0, (-1, TILE)))
+        given = given.map(lambda each: each.unflatten(0, (-1, TILE)))
         own, codes = (expert, slice(first // TILE, first // TILE + len(given.codes))), given.codes
 
-        def by_word(numbers: Tensor, width: int) -> Tensor:
-            return torch.unflatten(pack_bits(numbers, width), 2, (-1, width)).transpose(1, 2)
+        def put(plane: Tensor, width: int, lowest: int) -> None:
+            words = pack_words(codes, width, lowest)
+            plane[own].view(words.dtype)[..., 0] = words.mT
 
         if self.encoding.bits == 8:
             self.codes[own] = codes.mT.unflatten(1, (-1, WORD))
         else:
-            self.codes[own] = by_word(codes & 15, 4)
+            put(self.codes, 4, 0)
         if self.high is not None:
-            self.high[own] = by_word(codes >> 4, self.encoding.bits - 4)
+            put(self.high, self.encoding.bits - 4, 4)
         for name in Quantized._fields[1:]:
             if (each := getattr(given, name)) is not None:
                 getattr(self, name)[own][:, : each.shape[2]] = each.mT

@@ -10,7 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from meshwright.quantization.encoding import Encoding, Quantized
+from meshwright.quantization.encoding import Encoding, Quantized, unpack_bits
 from meshwright.quantization.layers import Layer
 from meshwright.weights.quantized.format import Format, Tensors, Unread, is_listed
 from meshwright.weights.quantized.fp8 import Positive
@@ -104,4 +104,5 @@ class _Matrix(StoredMatrix):
 
 
 def _nibbles(packed: Tensor) -> Tensor:
-    return torch.stack([packed >> 4, packed & 15], -1).flatten(-2)
+    """The high one of each byte comes first."""
+    return unpack_bits(packed << 4 | packed >> 4, 4)

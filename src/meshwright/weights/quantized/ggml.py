@@ -34,12 +34,14 @@ def _half(field: Tensor) -> Tensor:
 
 def _planes(field: Tensor, width: int, run: int) -> Tensor:
     """Each `run` of bytes holds that many numbers in its lowest bits, as many in its next bits, and so on."""
-    runs, mask = field.unflatten(-1, (-1, run)), (1 << width) - 1
-    return torch.stack([runs >> shift & mask for shift in range(0, 8, width)], -2).flatten(-3)
+    words = field.clone(memory_format=torch.contiguous_format).view(torch.int64).unflatten(-1, (-1, run // 8))
+    mask = ((1 << width) - 1) * 0x0101010101010101
+    planes = torch.stack([words >> shift & mask for shift in range(0, 8, width)], -2)
+    return planes.flatten(-3).view(torch.uint8)
 
 
 def _five_bits(high: Tensor, low: Tensor) -> Tensor:
-    return _planes(low, 4, 16) | unpack_bits(high, 1) << 4
+    return _planes(low, 4, 16) | unpack_bits(high, 1) * 16
 
 
 def _k_block(scale: Tensor, minimum: Tensor, sixes: Tensor, codes: Tensor) -> Quantized:
@@ -51,7 +53,7 @@ def _k_block(scale: Tensor, minimum: Tensor, sixes: Tensor, codes: Tensor) -> Qu
 
 
 def _q6_k(low: Tensor, high: Tensor, subscales: Tensor, scale: Tensor) -> Quantized:
-    codes = _planes(low, 4, 64) | _planes(high, 2, 32) << 4
+    codes = _planes(low, 4, 64) | _planes(high, 2, 32) * 16
     return Quantized(codes, _half(scale), subscales=subscales.view(torch.int8))
 
 
@@ -83,7 +85,7 @@ TYPES = {
     "Q5_K": _Type(
         Encoding(5, 32, _HALF, has_zeros=True, has_minima=True, span=8),
         (2, 2, 12, 32, 128),
-        lambda d, m, s, h, q: _k_block(d, m, s, _planes(q, 4, 32) | _planes(h, 1, 32) << 4),
+        lambda d, m, s, h, q: _k_block(d, m, s, _planes(q, 4, 32) | _planes(h, 1, 32) * 16),
     ),
     "Q6_K": _Type(Encoding(6, 16, _HALF, zero=32, span=16), (128, 64, 16, 2), _q6_k),
     "IQ4_NL": _Type(Encoding(4, 32, _HALF, levels=_IQ4_LEVELS), (2, 16), _nibbles),

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from meshwright.backends.cpu.allocator import return_freed_memory
 from meshwright.errors import LoadError
 from meshwright.quantization.encoding import Quantized
 from meshwright.quantization.packed import TILE, WORD, Packed
@@ -16,6 +17,8 @@ from meshwright.weights.quantized.matrix import Indices, Matrix
 
 _FEWEST_ELEMENTS, _DEVICE_ELEMENTS = 1 << 17, 1 << 24
 """That are read at a time."""
+_PARTS_OF_A_SQUARE = 8
+"""A wider model has larger layers, beside which larger parts still take little memory."""
 _PASSES = 8
 """Over a matrix that is stored by column, each of which takes a short read for every column."""
 
@@ -55,13 +58,24 @@ def pack(matrices: Sequence[Matrix], rows: Indices, columns: Indices, device: to
         None if is_in_order else table(order),
     )
     for expert, (matrix, own) in enumerate(zip(matrices, placed, strict=True)):
-        width, picked = own.read.stop - own.read.start, _padded(own.picked, words * WORD, 0)
+        width = own.read.stop - own.read.start
+        picks = (
+            _padded(own.picked, words * WORD, 0),
+            own.picked_blocks,
+            *[own.picked_groups] * 2,
+            own.picked_blocks,
+        )
+        indices = list(map(_as_index, picks))
         elements = _FEWEST_ELEMENTS if device.type == "cpu" else _DEVICE_ELEMENTS
+        elements = max(elements, min(matrix.shape) ** 2 // _PARTS_OF_A_SQUARE)
         step = max(elements // width, len(rows) // _PASSES if matrix.is_stored_by_column else 0, TILE)
         step -= step % TILE
         for first in range(0, len(rows), step):
             found = matrix.pick(rows[first : first + step], own.read, own.read_groups, device)
-            packed.fill(expert, first, _picked(found.map(lambda each: each.to(device)), picked, own, matrix))
+            picked = zip(found, indices, strict=True)
+            packed.fill(expert, first, Quantized._make(None if t is None else t[:, at] for t, at in picked))
+        _require_finite(packed, expert, matrix.name)
+    return_freed_memory()
     return packed
 
 
@@ -93,17 +107,17 @@ def _padded(indices: Indices, size: int, value: int) -> Indices:
     return np.pad(indices, (0, size - len(indices)), constant_values=value)
 
 
-def _picked(found: Quantized, columns: Indices, own: _Columns, matrix: Matrix) -> Quantized:
-    def at(tensor: Tensor, indices: Indices) -> Tensor:
-        if (np.diff(indices) == 1).all():
-            return tensor[:, int(indices[0]) : int(indices[-1]) + 1]
-        return tensor[:, torch.from_numpy(indices).to(tensor.device)]
+def _as_index(indices: Indices) -> slice | Tensor:
+    is_run = (np.diff(indices) == 1).all()
+    return slice(int(indices[0]), int(indices[-1]) + 1) if is_run else torch.from_numpy(indices)
 
-    if not all(each.isfinite().all() for each in (found.scales, found.minima) if each is not None):
+
+def _require_finite(packed: Packed, expert: int, name: str) -> None:
+    extremes = [
+        end for each in (packed.scales, packed.minima) if each is not None for end in each[expert].aminmax()
+    ]
+    if not torch.stack(extremes).isfinite().all():
         raise LoadError(
-            f"{matrix.name} has values or scales that are not finite, so its file is damaged or its "
-            "quantization failed. Download it again, or use another checkpoint."
+            f"{name} has values or scales that are not finite, so its file is damaged or its quantization "
+            "failed. Download it again, or use another checkpoint."
         )
-    by_field = own.picked_groups, own.picked_groups, own.picked_blocks
-    rest = (None if each is None else at(each, to) for each, to in zip(found[2:], by_field, strict=True))
-    return Quantized(at(found.codes, columns), at(found.scales, own.picked_blocks), *rest)
