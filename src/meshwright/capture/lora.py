@@ -7,6 +7,7 @@ import json
 import os
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,6 +45,8 @@ def adapted(model: torch.nn.Module, adapter: Any, trains: bool) -> Any:
     """A `PeftModel`. Only the adapter's new parameters have values; see `is_placeholder`."""
     config = lora_config(adapter)
     config.inference_mode = not trains
+    if config.target_modules == "all-linear":
+        config.target_modules = _without_fused_experts(model) or config.target_modules
     placeholders: dict[int, Any] = {id(each): _placeholder(each) for each in model.parameters()}
     try:
         wrapper = _peft().get_peft_model(copy.deepcopy(model, placeholders), config)
@@ -52,10 +55,26 @@ def adapted(model: torch.nn.Module, adapter: Any, trains: bool) -> Any:
         raise LoadError(f"The adapter does not fit {type(model).__name__}: {reason}") from None
     if wrapper.active_peft_config.target_parameters:  # PEFT also makes them from the names of fused experts
         raise LoadError(
-            "The adapter has target_parameters, for which PEFT rebuilds a module in every call. Target "
-            "only linear layers, or merge the adapter with PEFT's merge_and_unload() and save the model."
+            "The adapter has target_parameters, or names fused experts, for which PEFT rebuilds a module in "
+            'every call. Use target_modules="all-linear", or name the layers of attention. If the adapter is '
+            "trained already, merge it with PEFT's merge_and_unload() and save the model."
         )
     return wrapper.train(model.training)
+
+
+def _without_fused_experts(model: torch.nn.Module) -> set[str] | None:
+    """For a model with such experts: the linear layers that PEFT would not take for them by their names."""
+    owners = [path for path, part in model.named_modules() if _has_fused_experts(part)]
+    if not owners:
+        return None
+    warnings.warn('target_modules="all-linear" leaves out the MLPs of a mixture of experts.', stacklevel=1)
+    mixtures = {path.split(".")[-2] for path in owners if "." in path}
+    paths = (path.split(".") for path, part in model.named_modules() if isinstance(part, torch.nn.Linear))
+    return {".".join(each) for each in paths if any(map(str.isdigit, each)) and mixtures.isdisjoint(each)}
+
+
+def _has_fused_experts(part: torch.nn.Module) -> bool:
+    return hasattr(part, "num_experts") and any(each.ndim == 3 for each in part.parameters(recurse=False))
 
 
 def is_placeholder(parameter: torch.Tensor) -> bool:

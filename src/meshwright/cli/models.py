@@ -41,6 +41,7 @@ def load(
     default_dtype: str | None = None,
     gguf_file: str | None = None,
     adapter: str | None = None,
+    device_type: str = "cpu",
 ) -> Subject:
     file, _, function = name.rpartition(":")
     if name.endswith(".py") and not os.path.isdir(name):
@@ -66,7 +67,11 @@ def load(
         os.path.expanduser(name), {"gguf_file": gguf_file} if gguf_file else {}, trust_remote_code
     )
     call = (repository, batch or default_batch, seq, dtype or default_dtype, train)
-    built = example_inputs.to_verify(*call, adapter) if with_weights else example_inputs.to_plan(*call)
+    built = (
+        example_inputs.to_verify(*call, adapter)
+        if with_weights
+        else example_inputs.to_plan(*call, device_type)
+    )
     return Subject(f"{name} ({built.description})", built.model, (), built.kwargs, STATE, built.search)
 
 

@@ -111,6 +111,14 @@ def planning_options(
     return options
 
 
+def device_type_of(options: dict[str, Any]) -> str:
+    """Of the first rank, for what `planning_options` gave."""
+    from meshwright.devices.profiles import load_profile
+
+    given = options.get("hardware")
+    return (given and load_profile(given if isinstance(given, str) else given[0]).device_type) or "cpu"
+
+
 def _pairs(text: str) -> list[list[str]]:
     return [[word.strip() for word in part.partition("=")[::2]] for part in text.split(",")]
 

@@ -105,6 +105,7 @@ def plan(
                 with_weights=False,
                 trust_remote_code=trust_remote_code,
                 gguf_file=gguf_file,
+                device_type=shared.device_type_of(options),
             )
         with progress.stage("Planning"):
             found = _search(subject, axes, options)

@@ -48,11 +48,21 @@ class Example:
     search: Callable[[Planner, Arguments], PlacedGraph] | None = None
 
 
-def to_plan(repository: Repository, batch: int, seq: int | None, dtype: str | None, train: bool) -> Example:
+def to_plan(
+    repository: Repository,
+    batch: int,
+    seq: int | None,
+    dtype: str | None,
+    train: bool,
+    device_type: str = "cpu",
+) -> Example:
     """Reads only the configs; the parameters have no values. A causal model fills a KV cache."""
     repository, adapter = repository.base_and_adapter()
     config = repository.config()
-    checkpoint = quantization.take_settings(config, repository)
+    checkpoint = quantization.take_settings(config, repository) or quantization.settings_apart(repository)
+    quantization.settle_dtype(config, repository, device_type)
+    if checkpoint and config.dtype is None:  # only the weights could tell, and they are seldom float32
+        config.dtype = torch.bfloat16
     chosen = meta_model.choose_dtype(dtype, config, {}, has_bfloat16=True)
     kind = (adapter and adapted_class(adapter)) or saved_class(config, repository)
     model = meta_model.build(repository, config, chosen, kind).train(train)

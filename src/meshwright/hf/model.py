@@ -113,6 +113,10 @@ class SplitPretrainedModel(GenerationBackports, FineTuning):
         criteria = super()._get_stopping_criteria(*args, **kwargs)  # type: ignore[misc]
         return AgreedCriteria(criteria, engine_of(self).world)
 
+    def get_memory_footprint(self: Any, return_buffers: bool = True) -> int:
+        """Of this rank. transformers would count a quantized weight as dense."""
+        return sum(each.nbytes for each in (*self.parameters(), *(self.buffers() if return_buffers else ())))
+
     def _for_a_step(self, call: Call) -> Call:
         return with_cache(self, engine_of(self).planner.options, tuple(call[0]), dict(call[1]))
 

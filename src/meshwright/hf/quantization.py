@@ -18,22 +18,31 @@ from meshwright.weights.sources import Source
 
 _SETTINGS = ("quantization_config", "compression_config")
 _OWN_FILE = "quantize_config.json"
-"""Where older GPTQ checkpoints have their settings."""
 
 
 def take_settings(config: Any, repository: Repository) -> QuantizedCheckpoint | None:
     """Takes them out of the config, or transformers and PEFT would look for the format's own layers."""
     holders = (config, config.get_text_config(decoder=True))
     found = [vars(each).pop(name, None) for each in holders for name in _SETTINGS]
-    settings = next(filter(None, found), None)
-    if settings is None and not repository.gguf and (file := repository.optional_file(_OWN_FILE)):
-        with repository.explained(_OWN_FILE):
-            settings = {"quant_method": "gptq"} | json.loads(file.read_bytes())
-    if settings is None:
+    if (settings := next(filter(None, found), None)) is None:
         return None
     return QuantizedCheckpoint(
         repository.name, settings.to_dict() if hasattr(settings, "to_dict") else settings
     )
+
+
+def settings_apart(repository: Repository) -> QuantizedCheckpoint | None:
+    """Older GPTQ checkpoints have them in a file of their own."""
+    with repository.explained(_OWN_FILE):
+        if repository.gguf or (file := repository.optional_file(_OWN_FILE)) is None:
+            return None
+        return QuantizedCheckpoint(repository.name, {"quant_method": "gptq"} | json.loads(file.read_bytes()))
+
+
+def settle_dtype(config: Any, repository: Repository, device_type: str) -> None:
+    """A quantized GGUF file does not say what to compute in. On CPUs float32 is about as fast as any."""
+    if repository.gguf and config.dtype is None:
+        config.dtype = torch.float32 if device_type == "cpu" else torch.bfloat16
 
 
 def mark_stored(model: Any, sources: Mapping[str, Source]) -> None:

@@ -21,6 +21,7 @@ from meshwright.hf.arguments import PLANNING_OPTIONS, LoadArguments, require_kno
 from meshwright.hf.model_classes import adapted_class, concrete_class, likely_classes
 from meshwright.hf.repository import HUB_OPTIONS, Repository
 from meshwright.weights import meta_init
+from meshwright.weights.quantized.source import QuantizedSource
 from meshwright.weights.sources import Source, from_rank_zero
 
 _MOST_NAMED = 8
@@ -68,7 +69,7 @@ def read_model(
             fewer_layers=parsed.changes_config,
         )
         asked = parsed.torch_dtype if dtype is None else dtype
-        model, sources = _matched(base, parsed, kind, leeway, asked, has_bfloat16)
+        model, sources = _matched(base, parsed, kind, leeway, asked, has_bfloat16, world.device.type)
         for name, parameter in model.train(trains).named_parameters():
             if name in sources:  # transformers thaws what it loads, even a table that the model froze
                 parameter.requires_grad_(parameter.is_floating_point())
@@ -98,15 +99,20 @@ def _matched(
     leeway: weight_mapping.Leeway,
     dtype: Any,
     has_bfloat16: bool,
+    device_type: str,
 ) -> tuple[Any, dict[str, Source]]:
     """The first of the likely classes whose weights the checkpoint holds."""
     config, settings = arguments.read_config(repository)
     kinds = [model_class] if model_class else likely_classes(config, repository)
     require_known(settings, config, concrete_class(kinds[-1], config))
     checkpoint = quantization.take_settings(config, repository)
+    quantization.settle_dtype(config, repository, device_type)
     stored = repository.tensors(config)
-    chosen = meta_model.choose_dtype(dtype, config, stored, has_bfloat16)
+    if checkpoint is None and any(key.endswith(".qweight") for key in stored):
+        checkpoint = quantization.settings_apart(repository)
     stored = checkpoint.weights(stored) if checkpoint else stored
+    dense = {name: each for name, each in stored.items() if not isinstance(each, QuantizedSource)}
+    chosen = meta_model.choose_dtype(dtype, config, dense, has_bfloat16)
 
     def matched(kind: Any) -> tuple[Any, dict[str, Source]]:
         model = meta_model.build(repository, copy.deepcopy(config), chosen, kind, **settings)

@@ -21,15 +21,15 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
-from transformers.utils.hub import cached_file, cached_files
+from transformers.utils.hub import cached_file
 
 from meshwright.capture.patching import replaced
 from meshwright.errors import LoadError, MeshwrightError
 from meshwright.hf import load_errors
+from meshwright.hf.downloads import Downloads
 from meshwright.hf.gguf import names as gguf_names
-from meshwright.hf.weight_files import WeightFormat, uncompiled, weight_formats
+from meshwright.hf.weight_files import uncompiled, weight_formats
 from meshwright.weights.safetensors_file import read_header
-from meshwright.weights.safetensors_index import listed_files, read_indexed
 from meshwright.weights.sources import Source
 
 if TYPE_CHECKING:
@@ -85,11 +85,11 @@ class Repository:
     @property
     def full_name(self) -> str:
         """A name that needs no `gguf_file=`, for an adapter to find its base by."""
-        if not self.hub.get("gguf_file") or not self.gguf:
+        if not self.gguf:
             return self.name
         if found := gguf_names.on_hub(self.name, self.hub):
             return "/".join(found)
-        return str(self.gguf.path)
+        return str(self.gguf.path.absolute())
 
     def without_gguf_file(self) -> Repository:
         return replace(self, hub=self._options)
@@ -208,7 +208,7 @@ class Repository:
                 sets = (each.in_folder(folder) for each in formats)
                 found = next((each for each in sets if each is not None), None)
             else:
-                found = self._downloaded(formats)
+                found = Downloads(self.name, self._options).weights(formats)
             if found is None:
                 names = " and no ".join(
                     name for each in formats for name in (each.single, each.index) if name
@@ -251,57 +251,8 @@ class Repository:
         with self.explained("GGUF file"):
             if not (found := gguf_names.on_hub(self.name, self.hub)):
                 return gguf_names.on_disk(self.name, self.hub)
-            home, paths = replace(self, name=found[0], hub=self.hub | {"subfolder": ""}), []
-            for name in gguf_names.parts_of(found[1]):
-                if (path := home._file(name)) is None:
-                    raise LoadError(
-                        f"{home.name} has no {name}. Check the list of files on the model's page."
-                    )
-                paths.append(path)
-            return paths
-
-    def _downloaded(self, formats: list[WeightFormat]) -> Mapping[str, Source] | None:
-        unanswered = None
-        files = [(each, name) for each in formats for name in (each.single, each.index) if name]
-        for each, name in files:
-            try:
-                path = self._file(name)
-            except OSError as error:  # the cache may still hold another form
-                if not load_errors.is_unanswered(error):
-                    raise
-                path, unanswered = None, unanswered or error
-            if path and name == each.single:
-                return each.read(path)
-            if path:
-                return read_indexed(path, self._files(list(listed_files(path))), each.read)
-        if unanswered:
-            raise unanswered
-        return None
-
-    def _file(self, name: str) -> Path | None:
-        """None only where the file is known not to exist."""
-        try:
-            path = cached_file(self.name, name, **self._options)
-        except OSError as error:
-            # transformers words a missing file itself, and passes on or chains every other failure.
-            if error.__cause__ or type(error) is not OSError or error.errno:
-                raise
-            return None
-        return Path(path) if path else None
-
-    def _files(self, names: list[str]) -> dict[str, Path]:
-        try:
-            return dict(
-                zip(names, map(Path, cached_files(self.name, names, **self._options) or ()), strict=True)
-            )
-        except OSError:
-            # Asked for several files, some versions of the hub's client take a lost connection for absence.
-            return {name: self._listed_file(name) for name in names}
-
-    def _listed_file(self, name: str) -> Path:
-        if (path := self._file(name)) is None:
-            raise LoadError(f"{self.name} has no {name}, though its index lists it. Choose another revision.")
-        return path
+            downloads = Downloads(found[0], self._options | {"subfolder": ""})
+            return list(map(downloads.required, gguf_names.parts_of(found[1])))
 
 
 @contextlib.contextmanager

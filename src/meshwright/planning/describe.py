@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+from meshwright.capture.graph import Graph
 from meshwright.planning.cost import Costs
 from meshwright.planning.memory import parameter_bytes, usage
 from meshwright.planning.microbatches import one_at_a_time
@@ -132,8 +134,17 @@ def summarize(placed: PlacedGraph, costs: Costs, limits: Sequence[int] | None) -
             for op, taken in zip(graph.ops, seconds, strict=True)
             if op.inputs and not has_rule(op)
         ],
-        notes=[*placed.notes, *[one_at_a_time(times.obstacle)] * bool(times.obstacle)],
+        notes=[*placed.notes, *[one_at_a_time(times.obstacle)] * bool(times.obstacle), *_quantized(graph)],
     )
+
+
+def _quantized(graph: Graph) -> Iterator[str]:
+    shapes: dict[str, Any] = {value.name: value.shape for value in graph.parameters}
+    counts = {name: math.prod(shape) for name, shape in shapes.items()}
+    if held := sum(counts.get(name, 0) for name in graph.stored_bits):
+        bits = sum(counts.get(name, 0) * each for name, each in graph.stored_bits.items()) / held
+        share = held / sum(counts.values())
+        yield f"{share:.0%} of the weights are quantized, and take {bits:.1f} bits each with their scales."
 
 
 def _reason(move: Reshard, maker: Op | None, user: Op | None) -> str:

@@ -62,8 +62,9 @@ def targets_of(module: torch.nn.Module, quantize: str | None, trains: bool) -> d
 
 
 def stored_bits(module: torch.nn.Module, quantize: str | None, trains: bool) -> dict[str, float]:
-    """For each weight that is held quantized, the bits that an element takes."""
-    found = {name: own for name, each in module.named_parameters() if (own := quantization_of(each))}
+    """For each weight that is held quantized, the bits that an element takes. One that is trained is not."""
+    frozen = (pair for pair in module.named_parameters() if not (trains and pair[1].requires_grad))
+    found = {name: own for name, each in frozen if (own := quantization_of(each))}
     found |= {name: target.encoding for name, target in targets_of(module, quantize, trains).items()}
     return {name: each.bits_per_weight for name, each in found.items()}
 
@@ -72,7 +73,7 @@ def require_trainable(module: torch.nn.Module, quantize: str | None) -> None:
     """Without an adapter, a quantized model would learn only in its norms and biases."""
     if quantize and not targets_of(module, quantize, trains=True):
         reason = "quantize= leaves the weights that are trained as they are, and all of them are"
-    elif any(map(quantization_of, module.parameters())) and not _is_set_up(module):
+    elif stored_bits(module, None, trains=True) and not _is_set_up(module):
         reason = "The model is quantized, and quantized weights cannot be trained"
     else:
         return

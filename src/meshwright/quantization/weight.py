@@ -82,6 +82,12 @@ class QuantizedWeight(Tensor):
         self.requires_grad = requires_grad
         return self
 
+    def numpy(self, **options: Any) -> Any:
+        return (self + 0).numpy(**options)
+
+    def tolist(self) -> Any:
+        return (self + 0).tolist()
+
     def __setitem__(self, index: Any, values: Any) -> None:
         raise frozen()
 
@@ -103,6 +109,8 @@ class QuantizedWeight(Tensor):
         kwargs = kwargs or {}
         if operator is aten.detach.default:
             return args[0].like()
+        if operator is aten.set_.source_Tensor and args[0] is args[1]:  # as `register_parametrization` does
+            return args[0]
         schema = torch_compat.schema_of(operator)
         named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
         written = [named.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -113,12 +121,34 @@ class QuantizedWeight(Tensor):
             if like.is_floating_point() and like.device == args[0].device:
                 return args[0].like(like.dtype)
         args, kwargs = tree_map_only(QuantizedWeight, QuantizedWeight.to_dense, (args, kwargs))
-        return operator(*args, **kwargs)
+        result = operator(*args, **kwargs)
+        return _as_views(result, args[0]) if operator.is_view else result
+
+
+class _View(Tensor):
+    """Stands for a view of a weight. It is one of a copy, to which a write would be lost."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = function.__name__, kwargs or {}
+        is_write = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if is_write and isinstance(args[0] if args else kwargs.get("tensor"), cls):
+            raise frozen()
+        with torch_compat.without_subclass_overrides():
+            result = function(*args, **kwargs)
+            return _as_views(result, args[0]) if args and isinstance(args[0], cls) else result
+
+
+def _as_views(result: Any, base: Tensor) -> Any:
+    for each in tree_leaves(result):
+        is_plain = type(each) is Tensor and each.layout == torch.strided
+        if is_plain and each.untyped_storage() is base.untyped_storage():
+            each.__class__ = _View
+    return result
 
 
 def frozen() -> ShardingError:
     return ShardingError(
-        "A quantized weight cannot be trained, changed or moved. Train an adapter beside it (adapter=). To "
-        "merge an adapter or resize the embeddings, do that on the unquantized model, and then load it with "
-        "quantize=."
+        "A quantized weight cannot be trained, changed or moved. Train an adapter beside it (adapter=), or "
+        "change the unquantized model, save it, and load that with quantize=."
     )

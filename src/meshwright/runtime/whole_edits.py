@@ -6,15 +6,16 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from meshwright import torch_compat
 from meshwright.capture.object_kinds import IS_INTERNAL
+from meshwright.capture.patching import replaced
 from meshwright.distributed.world import WAIT_SECONDS
 from meshwright.quantization.layers import quantization_of
-from meshwright.quantization.weight import frozen
 from meshwright.runtime.dispatch import DispatchedForward, holds_shards
 from meshwright.runtime.module import SplitModule, watch_parts
 from meshwright.runtime.shard_tensor import mark, unmark
@@ -26,10 +27,14 @@ from meshwright.weights.names import named_weights
 from meshwright.weights.shard import Shard, shard_in
 from meshwright.weights.sources import select
 
+_MERGING = "merging an adapter"
+
 
 def enable_edits(module: torch.nn.Module) -> None:
     for part in module.modules():
-        if hasattr(type(part), "resize_token_embeddings") and holds_shards(part):
+        if hasattr(type(part), "resize_token_embeddings") and (
+            holds_shards(part) or any(map(quantization_of, part.parameters()))
+        ):
             vars(part)["resize_token_embeddings"] = ResizesEmbeddings(part)
     if "peft" in sys.modules:
         _wrap_merging()
@@ -40,8 +45,6 @@ def made_whole(module: torch.nn.Module, call: str, is_wanted: Callable[[Shard], 
     """Whatever has the name of a wanted weight afterwards is split as that was. Every rank must call this."""
     named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     shards = {name: shard for name, each in named if (shard := shard_in(each)) and is_wanted(shard)}
-    if any(quantization_of(each) for name, each in named if name in shards):
-        raise frozen()
     if not shards:
         yield
         return
@@ -62,6 +65,18 @@ def made_whole(module: torch.nn.Module, call: str, is_wanted: Callable[[Shard], 
                     before.setdefault(id(weight), _Before(weight, shards[name], None, None))
             for each in before.values():
                 _split_again(*each)
+
+
+def _dequantize(module: torch.nn.Module, weights: Iterable[torch.Tensor]) -> None:
+    """Puts the dense values in the place of those that are quantized, so that they can be changed."""
+    dense = {}
+    for weight in filter(quantization_of, weights):
+        with torch_compat.without_subclass_overrides():
+            own = dense[id(weight)] = torch.nn.Parameter(weight.to_dense(), requires_grad=False)
+        if shard := shard_in(weight):
+            mark(own, shard)
+    for table in map(torch_compat.parameter_table, module.modules()):
+        table.update({name: dense[id(each)] for name, each in table.items() if id(each) in dense})
 
 
 class _Before(NamedTuple):
@@ -109,7 +124,8 @@ class ResizesEmbeddings:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         part: Any = self._part
-        tables = filter(None, (part.get_input_embeddings(), part.get_output_embeddings()))
+        tables = list(filter(None, (part.get_input_embeddings(), part.get_output_embeddings())))
+        _dequantize(part, (each for table in tables for each in table.parameters()))
         own = [shard_in(each) for table in tables for each in table.parameters()]
         tokens = getattr(part.config.get_text_config(), "vocab_size", None)
         with made_whole(part, "resize_token_embeddings", lambda each: each in own or tokens in each.shape):
@@ -133,6 +149,12 @@ def _follow(part: torch.nn.Module) -> None:
     dispatcher.engine.follow_changes()
 
 
+def _merge_dequantized(layer: Any, *args: Any, **kwargs: Any) -> None:
+    _dequantize(layer, layer.parameters())
+    with made_whole(layer, _MERGING, lambda _: True):
+        type(layer).merge(layer, *args, **kwargs)
+
+
 @functools.cache
 def _wrap_merging() -> None:
     """PEFT merges and unmerges each layer inside this context, which is meant for offloaded weights."""
@@ -144,7 +166,12 @@ def _wrap_merging() -> None:
     @contextlib.contextmanager
     def onload_whole(layer: torch.nn.Module) -> Iterator[None]:
         merges = hasattr(type(layer), "merge") or hasattr(type(layer), "unload_and_optionally_merge_module")
-        with made_whole(layer, "merging an adapter", lambda _: merges), onload(layer):
+        quantized = [shard_in(each) for each in layer.parameters() if quantization_of(each)]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(made_whole(layer, _MERGING, lambda each: merges and each not in quantized))
+            if quantized and hasattr(type(layer), "merge"):  # unloading alone leaves them as they are
+                stack.enter_context(replaced(layer, "merge", functools.partial(_merge_dequantized, layer)))
+            stack.enter_context(onload(layer))
             yield
 
     tuners_utils.onload_layer = onload_whole

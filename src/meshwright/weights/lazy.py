@@ -5,6 +5,7 @@ Other libraries can then build on a model, as PEFT and trainers do, before each 
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,7 +49,12 @@ class LazyParameter(torch.nn.Parameter):
 
     def _load(self) -> None:
         source, origin = vars(self).pop(_SOURCE), vars(self).pop(_ORIGIN, None)
-        vars(self).pop(QUANTIZATION, None)
+        if vars(self).pop(QUANTIZATION, None) and origin is None and not self.requires_grad:
+            warnings.warn(
+                "A quantized weight was read or converted before the model was split, so it is held "
+                "dequantized. Choose its dtype with dtype=, and call the model before you read its weights.",
+                stacklevel=3,
+            )
         if origin is not None and source_of(origin) is source:
             origin._load()
         is_alias = type(origin) is torch.nn.Parameter and origin.shape == self.shape and origin.is_cpu

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import CONFIG_MAPPING, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -35,9 +36,12 @@ class GgufModel:
         self._settings = settings_of(self.architecture, keys, tensors)
         self._weights = weights_of(self._settings, tensors)
         self._vocabulary = Vocabulary(self.path, self._metadata, self._settings["vocab_size"])
+        dtype = tensors.main_dtype()
+        # Gemma's activations overflow float16, and its weights were trained in bfloat16.
+        overflows = self._settings["model_type"].startswith("gemma") and dtype == torch.float16
         self._settings |= {
             "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[self._settings["model_type"]]],
-            "dtype": tensors.main_dtype(),
+            "dtype": torch.bfloat16 if overflows else dtype,
             "bos_token_id": self._vocabulary.id_of("bos"),
             "eos_token_id": self._vocabulary.id_of("eos"),
             "pad_token_id": self._vocabulary.id_of("padding"),

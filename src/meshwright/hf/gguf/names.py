@@ -72,7 +72,8 @@ def _models_in(folder: Path) -> list[str]:
 def _only_model_in(folder: Path) -> str | None:
     """None if the folder has weights of another kind, or none."""
     models = _models_in(folder)
-    if not models or any(any(folder.glob(pattern)) for pattern in _OTHER_WEIGHTS):
+    has_others = any(any(folder.glob(pattern)) for pattern in _OTHER_WEIGHTS)
+    if not models or (has_others and any(folder.glob("*config.json"))):
         return None
     if len(models) > 1:
         raise LoadError(

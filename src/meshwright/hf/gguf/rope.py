@@ -17,7 +17,8 @@ _LLAMA3_CONTEXT = 8192
 
 def rope_parameters(keys: Metadata, tensors: Tensors, dims: int, context: int, base: float) -> dict[str, Any]:
     """`dims` of each head are rotated. `base` is for a file that states none."""
-    base = keys.number("rope.freq_base", 0) or base
+    if not (base := keys.number("rope.freq_base", base)):
+        raise keys.wrong("rope.freq_base", "a number above 0")
     kind = keys.text("rope.scaling.type")
     factor = keys.number("rope.scaling.factor", 0) or keys.number("rope.scale_linear", 0) or 1.0
     original = keys.size("rope.scaling.original_context_length", context)

@@ -23,7 +23,7 @@ from meshwright.runtime.deferred import is_deferred
 from meshwright.runtime.module import giving_shards
 from meshwright.weights import lazy
 from meshwright.weights.export import write_folder
-from meshwright.weights.names import named_weights
+from meshwright.weights.names import changeable_weights, named_weights
 from meshwright.weights.shard import shard_in
 from meshwright.weights.sources import Source
 from meshwright.weights.spill import spilling_to
@@ -86,7 +86,7 @@ def _sources_in(folder: str, model: Any) -> dict[str, Source]:
     by_tensor = {id(state[key]): source for key, source in found.items() if key in state}
     unsaved = {id(state[key]) for key in model._keys_to_ignore_on_save or () if key in state}
     sources = {}
-    for name, weight in named_weights(model).items():
+    for name, weight in changeable_weights(model).items():
         source, shape = by_tensor.get(id(weight)), (shard_in(weight) or weight).shape
         if source and source.shape == tuple(shape):
             sources[name] = source

@@ -58,7 +58,22 @@ def adapting(trainer: type, loading: dict[str, Any]) -> Iterator[None]:
             for name, wrapper in wrappers.items():
                 if (original := vars(home).get(name)) and not isinstance(original, functools.partial):
                     stack.enter_context(replaced(home, name, functools.partial(wrapper, original)))
+            for name in ("AutoTokenizer", "AutoProcessor"):
+                if isinstance(original := vars(home).get(name), type):
+                    stack.enter_context(replaced(home, name, _Tokenizers(original, loading)))
         yield
+
+
+class _Tokenizers:
+    """Stands in for an Auto class of transformers, which does not take a GGUF file's name."""
+
+    def __init__(self, original: Any, loading: dict[str, Any]) -> None:
+        self._original = original
+        self._hub = {key: loading[key] for key in HUB_OPTIONS if key in loading}
+
+    def from_pretrained(self, name: str, **options: Any) -> Any:
+        found = Repository(name, self._hub, trust_remote_code=False)
+        return found.tokenizer() if found.gguf else self._original.from_pretrained(name, **options)
 
 
 def _homes(trainer: type) -> list[Any]:

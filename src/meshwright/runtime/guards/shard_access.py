@@ -14,6 +14,7 @@ from meshwright.capture.object_kinds import INTERNAL, SHARD
 from meshwright.capture.recorder import current_recorder
 from meshwright.distributed.collective_lock import is_in_backward
 from meshwright.errors import ShardingError
+from meshwright.quantization.weight import QuantizedWeight, frozen
 from meshwright.runtime.gathered_weights import GatheredWeights, current_gathered, using
 from meshwright.torch_compat import tree_map_only
 from meshwright.weights.shard import shard_in
@@ -69,7 +70,10 @@ class ShardTable(dict[str, Any]):
             return weight
         if is_in_backward() and torch.is_grad_enabled():  # a checkpoint runs what was run as written again
             return shard.gather(weight)
-        unusable = weight.as_subclass(_Unusable)
+        like = weight
+        if isinstance(weight, QuantizedWeight):  # which has no memory for another class to share
+            like = torch.empty((), dtype=weight.dtype, device=weight.device).expand(shard.local_shape)
+        unusable = like.as_subclass(_Unusable)
         vars(unusable).update({SHARD: shard, _WEIGHT: weight})
         return unusable
 
@@ -85,6 +89,8 @@ class _Unusable(torch.Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         is_reset = name in ("zero_", "fill_") and not any(isinstance(each, _Unusable) for each in args[1:])
+        if is_reset and isinstance(vars(args[0]).get(_WEIGHT), QuantizedWeight):
+            raise frozen()
         if name not in _HARMLESS and not (is_reset and not args[0].requires_grad):
             if wholes := _for_methods.get():
                 args, kwargs = tree_map_only(cls, lambda each: vars(each)[_WEIGHT], (args, kwargs or {}))
