@@ -140,7 +140,7 @@ def add_remote_code(folder):
         ),
         (lambda f: configure(f, num_hidden_layers=1), r"it holds model\.layers\.1\..* the config leaves out"),
         (lambda f: configure(f, attention_bias=False), r"it holds .*bias, which the config leaves out"),
-        (lambda f: configure(f, quantization_config={"quant_method": "gptq"}), "quantized .*gptq"),
+        (lambda f: configure(f, quantization_config={"quant_method": "hqq"}), "quantized with hqq"),
         (
             lambda f: edit_weights(f, lambda t: t.update({n: w.char() for n, w in t.items()})),
             "quantized .*int8",

@@ -55,7 +55,7 @@ def test_an_index_whose_files_are_all_gone_gives_way_to_a_single_file(tmp_path):
         ({"a": {"bias": NEW}, "model": {"bias": OLD}}, {"bias": "a"}, "two sets of weights"),
         ({"a": {"bias": NEW}}, {"bias": "../a"}, "not a file in the model's folder"),
         ({"a": {"bias": NEW.to(torch.uint32)}}, None, "bias is torch.uint32 in"),
-        ({"a": {"bias": NEW.to(torch.float8_e4m3fn)}}, None, "quantized .*F8_E4M3"),
+        ({"a": {"bias": NEW.to(torch.float8_e4m3fn)}}, None, "bias is torch.float8_e4m3fn in"),
         ({"a": {"bias": NEW.cfloat()}}, None, "bias is torch.complex64 in"),
     ],
 )
