@@ -56,11 +56,13 @@ def error(found, exact):
     return float((found.float() - exact).norm() / exact.norm())
 
 
-def against_llama_cpp(name, dtype, model):
+def against_llama_cpp(name, dtype, model, tolerance=0.05):
     with llama_cpp(name, dtype) as ask:
         peers = {label: partial(ask, flash, decode.PREFILL_TOKENS, 0) for label, flash in LLAMA_CPP.items()}
         logits, seconds = race.take_turns({race.OURS: partial(prefill, model)} | peers, ROUNDS)
-        assert all(error(each[0], logits[race.OURS][0]) < 0.05 for each in logits.values()), "another model"
+        assert all(error(each[0], logits[race.OURS][0]) < tolerance for each in logits.values()), (
+            "another model"
+        )
         race.report(f"Prefill of {decode.PREFILL_TOKENS} tokens, {dtype}", seconds)
         sizes = decode.PROMPT_TOKENS, decode.NEW_TOKENS - 1
         peers = {label: partial(ask, flash, *sizes) for label, flash in LLAMA_CPP.items()}

@@ -18,6 +18,7 @@ _POLL_SECONDS = 0.25
 _SMALL, _LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 _MODELS = {
     "inference": ([], [_SMALL], [_LARGER]),
+    "quantized": ([_SMALL], [_LARGER]),
     "decode": ([], ["openai-community/gpt2"]),
     "training": ([], [_SMALL, "float32"], [_SMALL, "bfloat16"], [_LARGER, "bfloat16"]),
 }

@@ -1,11 +1,22 @@
-"""Writes a Llama with bfloat16 weights as a GGUF file without a tokenizer, in bfloat16 or float32."""
+"""Writes a Llama with bfloat16 weights as a GGUF file without a tokenizer, in bfloat16 or float32.
 
+    python convert.py FOLDER TYPE PATH
+
+TYPE may also be one of llama.cpp's quantized types, such as Q4_0, which its own quantizer then makes.
+"""
+
+import ctypes
 import json
+import sys
+import tempfile
 from pathlib import Path
 
 import gguf
+import llama_cpp
 import numpy as np
 import safetensors
+
+SILENT = llama_cpp.llama_log_callback(lambda *_: None)
 
 
 def interleaved(weight, heads):
@@ -13,7 +24,19 @@ def interleaved(weight, heads):
     return weight.reshape(heads, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
 
 
+def quantize(folder, kind, path):
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    llama_cpp.llama_log_set(SILENT, None)
+    with tempfile.NamedTemporaryFile(suffix=".gguf") as dense:
+        convert(folder, "bfloat16", dense.name)
+        assert not llama_cpp.llama_model_quantize(dense.name.encode(), path.encode(), ctypes.byref(settings))
+
+
 def convert(folder, dtype, path):
+    if dtype.startswith("Q"):
+        quantize(folder, dtype, path)
+        return
     config = json.loads(Path(folder, "config.json").read_text())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(path, "llama")
@@ -42,3 +65,7 @@ def convert(folder, dtype, path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+if __name__ == "__main__":
+    convert(*sys.argv[1:])
