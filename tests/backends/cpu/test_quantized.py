@@ -50,7 +50,10 @@ def test_a_row_that_is_extreme_or_not_finite_keeps_that_to_itself(rows):
     for special in (0.0, 1e-25, 1e25, torch.inf, torch.nan):
         x = torch.randn(rows, 600).bfloat16()
         x[0] *= special
-        found, wanted = plain.as_kind(NativePacked).multiply(x).double(), x.double() @ plain.dense(torch.float64)[0].T
+        found, wanted = (
+            plain.as_kind(NativePacked).multiply(x).double(),
+            x.double() @ plain.dense(torch.float64)[0].T,
+        )
         assert torch.equal(found.isfinite(), wanted.isfinite())
         assert not ((found - wanted).abs().amax(1) > 0.01 * wanted.abs().amax(1)).any()
 
