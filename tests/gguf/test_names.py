@@ -74,6 +74,7 @@ def test_on_the_hub(hub):  # noqa: F811
         opened("lab/tiny-GGUF", **options).config()
 
 
+@pytest.mark.exhaustive
 def test_an_adapter_finds_the_file_that_it_was_trained_on(tmp_path):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)

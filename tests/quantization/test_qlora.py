@@ -115,7 +115,7 @@ def test_merging_dequantizes_only_the_layers_that_it_changes(tmp_path, ranks, me
     close(found[0], without if method == "unload" else tuned(IDS).logits)
 
 
-@pytest.mark.grid(keep="deepseek_v3")
+@pytest.mark.grid(keep="mixtral")
 @pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe", "deepseek_v3", "gpt_oss"])
 def test_all_linear_gives_a_mixture_of_experts_an_adapter_that_loads_again(tmp_path, kind):
     pytest.importorskip("peft", "0.22", "the oldest PEFT cannot load any adapter for these by itself")

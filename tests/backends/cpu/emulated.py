@@ -92,6 +92,9 @@ class Library:
                     _, dtype, *sizes = struct.unpack("10q", ctypes.string_at(tensor, abi.TENSOR_BYTES))
                     pointers[first + index * ctypes.sizeof(instruction) + 8 * slot] = abi.TENSOR_BYTES
                     pointers[tensor] = extent(dtype, sizes[:4], sizes[4:])
+            for name, slot in (("mw_quantized_lookup", 1), ("mw_quantized_product", 2)):
+                if instruction.run == self._addresses[name]:
+                    pointers |= arrays_of(word_at(instruction.tensors[slot]), 0)
         structs = [(ctypes.addressof(each), ctypes.sizeof(each)) for each in (code, machine._obj)]
         return self._call("mw_run", [*structs, end], pointers) & 0xFF
 

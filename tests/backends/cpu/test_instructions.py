@@ -11,9 +11,12 @@ from meshwright.backends import paged_attention
 from meshwright.backends.cpu.abi import FLOATS
 from meshwright.backends.cpu.instructions import OPERATORS
 from meshwright.backends.cpu.interpreter import Interpreter
+from meshwright.backends.cpu.library import has_kernels_for
+from meshwright.backends.cpu.quantized import NativePacked
 from meshwright.lowering.codegen import generate
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Constant, Items, Op, Value, name_of
+from tests.backends.packed_weights import ENCODINGS, weight_of
 
 SPECIAL = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-30, -88.0, 200.0])
 
@@ -149,6 +152,28 @@ def paged(draw):
     }
 
 
+def packed(draws):
+    readable = [each for each in ENCODINGS.values() if has_kernels_for([name_of(each.scale_dtype)])]
+    encoding, shape = draws.choice(readable), (draws.size(), draws.size())
+    return weight_of(encoding, shape, draws.dtype, "cpu").packed.as_kind(NativePacked)
+
+
+def quantized_linear(draws):
+    """Of few rows, since more may be rounded; test_quantized.py has those."""
+    weight = packed(draws)
+    return {
+        "x": draws.tensor(2, draws.randint(1, 2), weight.columns),
+        "weight": weight,
+        "bias": draws.tensor(weight.rows),
+    }
+
+
+def quantized_lookup(draws):
+    weight = packed(draws)
+    ids = torch.randint(weight.rows + 5, (2, 3))
+    return {"ids": ids, "weight": weight, "dtype": draws.dtype, "start": 2, "rows": weight.rows + 5}
+
+
 CASES = {
     **dict.fromkeys(["alias", "clone", "contiguous", "neg", "relu", "silu", "sigmoid", "tanh"], unary),
     **dict.fromkeys(["sin", "cos"], unary),
@@ -190,6 +215,8 @@ CASES = {
     "mm": product("self", "mat2", ndim=2),
     "matmul": product("self", "other"),
     "scaled_dot_product_attention": attention,
+    "quantized_linear": quantized_linear,
+    "quantized_lookup": quantized_lookup,
 }
 TARGETS = sorted(OPERATORS.keys() - {"group.all_reduce"})  # which needs processes
 
