@@ -36,7 +36,7 @@ def emulators(tmp_path_factory):
 def each_processor(request, monkeypatch, needs_a_compiler, emulators):
     if request.param in emulated.PROCESSORS:
         found = emulators(request.param)
-        monkeypatch.setattr(library, "_library", lambda _: found)
+        monkeypatch.setattr(library, "_library", lambda *_: found)
     elif request.param != "native":
         monkeypatch.setenv("CC", f"cc -march={request.param}")
     dtype = request.node.callspec.params.get("dtype")

@@ -293,7 +293,7 @@ def test_the_library_is_compiled_once_and_again_if_it_is_damaged(cache_folder, m
 
     def compiles():
         commands.clear()
-        assert library._library.__wrapped__("cc").mw_run
+        assert library._library.__wrapped__("cc", False).mw_run
         return any("-o" in command for command in commands)
 
     assert [compiles(), compiles()] == [True, False]

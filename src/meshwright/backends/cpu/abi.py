@@ -91,7 +91,8 @@ class Coarse(Structure):
 def declare(library: CDLL) -> None:
     library.mw_run.argtypes = (c_void_p, c_void_p, c_int64)
     library.mw_multiply.argtypes = (c_void_p, c_int64)
-    library.mw_multiply_quantized.argtypes = (c_void_p, c_void_p, c_int64, c_int64)
+    if hasattr(library, "mw_multiply_quantized"):
+        library.mw_multiply_quantized.argtypes = (c_void_p, c_void_p, c_int64, c_int64)
     library.mw_dequantize.argtypes = (c_void_p, c_void_p, c_int64, c_int64, c_int64, c_int64)
     library.mw_coarsen.argtypes = (c_void_p, c_int)
     library.mw_topk.argtypes = (c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int)

@@ -22,6 +22,7 @@ from meshwright.backends.cpu.library import library
 from meshwright.backends.cpu.products import multiply_in_torch
 from meshwright.backends.device_graphs import replaying
 from meshwright.backends.tensor_types import PLAIN_TYPES
+from meshwright.lowering import quantized
 from meshwright.lowering.kv_append import extended
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Value, from_name
@@ -34,7 +35,8 @@ class Interpreter:
     def __init__(
         self, run: RankGraph, symbols: Sequence[Symbol], segments: Sequence[abi.SharedSegment | None]
     ) -> None:
-        self._run, self._segments, self.library = run, segments, library()
+        self._run, self._segments = run, segments
+        self.library = library(quantized=any(op.target == quantized.LINEAR for op in run.ops))
         self._symbols = [symbol.number for symbol in symbols]
         self._bytecode: _Bytecode | None = None
         self._lock = threading.Lock()

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +21,8 @@ from meshwright.devices import host
 from meshwright.support import cache
 
 _SOURCES = sorted(Path(__file__).with_name("c").glob("*.[ch]"))
+_FOR_QUANTIZED = ("quantized_product", "nibble_product", "integer_product")
+"""They double the time to compile, so a model without quantized weights gets a library without them."""
 _ROUNDING = ("-fno-fast-math", "-ffp-contract=off")
 FLAGS = (
     "-O2",
@@ -35,11 +37,11 @@ _COMPILE_SECONDS = 120
 _PROCESSOR_FACTS = ("vendor_id", "model", "flags", "features", "cpu part", "isa", "cpu\t")
 
 
-def library() -> ctypes.CDLL | None:
+def library(quantized: bool = False) -> ctypes.CDLL | None:
     """None where it is switched off, or there is no compiler. torch's operators then do the work."""
     if sys.platform != "linux" or os.environ.get("MESHWRIGHT_NATIVE") == "0":
         return None
-    return _library(os.environ.get("CC") or "cc")
+    return _library(os.environ.get("CC") or "cc", quantized)
 
 
 @functools.cache
@@ -57,12 +59,13 @@ def has_kernels_for(dtypes: Collection[str]) -> bool:
 
 
 @functools.cache
-def _library(compiler: str) -> ctypes.CDLL | None:
+def _library(compiler: str, quantized: bool) -> ctypes.CDLL | None:
     try:
         command = shlex.split(compiler) or ["cc"]
         if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
             command.append("-march=native")
-        return _load([*command, *FLAGS]) if shutil.which(command[0]) else None
+        sources = [each for each in _SOURCES if quantized or each.stem not in _FOR_QUANTIZED]
+        return _load([*command, *FLAGS], sources) if shutil.which(command[0]) else None
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         said = (getattr(error, "stderr", None) or "").strip().partition("\n")[0] or error
         warnings.warn(
@@ -73,7 +76,7 @@ def _library(compiler: str) -> ctypes.CDLL | None:
         return None
 
 
-def _load(command: list[str]) -> ctypes.CDLL:
+def _load(command: list[str], sources: Sequence[Path]) -> ctypes.CDLL:
     compiler = os.stat(shutil.which(command[0]) or command[0])
     where = (
         compiler.st_size,
@@ -83,11 +86,11 @@ def _load(command: list[str]) -> ctypes.CDLL:
     )  # hosts may share a cache
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "native.so")
-        with cache.entry("native", repr((command, where, [each.read_bytes() for each in _SOURCES]))) as entry:
+        with cache.entry("native", repr((command, where, [each.read_bytes() for each in sources]))) as entry:
             if stored := entry.read():
                 path.write_bytes(stored)
             else:
-                objects = compiled(command, path.parent)
+                objects = compiled(command, path.parent, sources)
                 _run([*command, "-shared", "-Wl,-Bsymbolic", *objects, "-o", str(path), "-lm"])
                 entry.write(path.read_bytes())
         loaded = ctypes.CDLL(str(path))
@@ -95,11 +98,9 @@ def _load(command: list[str]) -> ctypes.CDLL:
     return loaded
 
 
-def compiled(command: list[str], folder: Path) -> list[str]:
+def compiled(command: list[str], folder: Path, files: Sequence[Path] = _SOURCES) -> list[str]:
     """The object files. They are made side by side, the largest first."""
-    sources = sorted(
-        (each for each in _SOURCES if each.suffix == ".c"), key=lambda each: -each.stat().st_size
-    )
+    sources = sorted((each for each in files if each.suffix == ".c"), key=lambda each: -each.stat().st_size)
     objects = [str(folder / f"{each.stem}.o") for each in sources]
     commands = [[*command, "-c", str(each), "-o", to] for each, to in zip(sources, objects, strict=True)]
     with ThreadPoolExecutor(len(host.allowed_cpus())) as pool:

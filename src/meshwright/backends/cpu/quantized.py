@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from meshwright.backends.cpu import abi
-from meshwright.backends.cpu.library import has_kernels_for, library
+from meshwright.backends.cpu.library import library
 from meshwright.backends.cpu.products import multiply_in_c
 from meshwright.distributed.world import World
 from meshwright.quantization.packed import Packed
@@ -24,7 +24,8 @@ _BACKWARD_ROWS = 256
 
 def adopt(weights: Sequence[QuantizedWeight], world: World) -> None:
     """On all ranks or on none, so that replicas round alike."""
-    if all(vote for (vote,) in world.numbers(has_kernels_for({"float16"}))):
+    has_kernels = bool(_kernels() and _kernels().mw_has_float16())
+    if all(vote for (vote,) in world.numbers(has_kernels)):
         for weight in weights:
             weight.packed = weight.packed.as_kind(NativePacked)
 
@@ -87,7 +88,7 @@ class NativePacked(Packed):
 
 
 def _kernels() -> Any:
-    return library()
+    return library(quantized=True)
 
 
 def _can_read(tensor: Tensor, width: int) -> bool:
