@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from meshwright import torch_compat
 from meshwright.capture.model_copy import copy_on_same_memory, copy_sharing
 from meshwright.capture.precision import on_one_device
 from meshwright.capture.pytree import Flattener
@@ -28,6 +27,7 @@ from meshwright.sharding.mesh import Mesh
 from meshwright.weights.quantized.rounding import quantizing
 from meshwright.weights.shard import shard_in
 from meshwright.weights.sources import Computed
+from meshwright.weights.swap import substitute
 
 
 @dataclass(frozen=True)
@@ -154,8 +154,7 @@ def _round_weights(oracle: torch.nn.Module, quantize: str | None) -> None:
         source = quantizing(name, Computed(tuple(weight.shape), weight.dtype, weight.detach), *target)
         values = source.load({}, weight.device, weight.dtype)
         rounded[id(weight)] = torch.nn.Parameter(values, requires_grad=False)
-    for table in map(torch_compat.parameter_table, oracle.modules()):
-        table.update({name: rounded[id(each)] for name, each in table.items() if id(each) in rounded})
+    substitute(oracle, rounded)
 
 
 def _whole(split: torch.nn.Module, name: str, gradient: torch.Tensor) -> torch.Tensor:

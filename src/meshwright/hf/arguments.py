@@ -17,10 +17,7 @@ from meshwright.hf.repository import HUB_OPTIONS, Repository
 from meshwright.planning.options import Options
 
 PLANNING_OPTIONS = tuple(inspect.signature(Options.parse).parameters)[1:-1]
-_OWN = (
-    *("mesh", "dtype", "quantize", "batch", "seq", "adapter", "model_class"),
-    *("trust_remote_code", "progress", "compile"),
-)
+_OWN = ("mesh", "dtype", "batch", "seq", "adapter", "model_class", "trust_remote_code", "progress", "compile")
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 _WITHOUT_EFFECT = (
     *("low_cpu_mem_usage", "_fast_init", "offload_state_dict", "disable_mmap"),

@@ -49,8 +49,7 @@ class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
 
     def load_options(self) -> dict[str, Any]:
         names = ("dtype", "quantize", "strategy", "memory", "compile", "adapter")
-        given = {name: value for name in names if (value := getattr(self, name)) is not None}
-        return given | {"shown": not self.quiet}
+        return {name: getattr(self, name) for name in names} | {"shown": not self.quiet}
 
 
 class Request(ModelRequest, frozen=True, kw_only=True):

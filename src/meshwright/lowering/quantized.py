@@ -15,6 +15,7 @@ from meshwright.lowering.rank_graph import RankGraph
 from meshwright.quantization import products
 from meshwright.quantization.weight import QuantizedWeight
 from meshwright.sharding.op import Constant, Op, Value, from_name
+from meshwright.sharding.rules.matmul import is_grouped_matmul
 
 LINEAR = register_intrinsic("quantized_linear", products.linear)
 LOOKUP = register_intrinsic("quantized_lookup", products.lookup)
@@ -23,7 +24,6 @@ _DEQUANTIZE = register_intrinsic("dequantize", lambda weight: weight.to_dense())
 _VIEW = register_intrinsic("quantized_view", QuantizedWeight)
 _TAKE_SHARDS = ("local.open_queues", "local.prefetched")
 """They dequantize a shard when its gather starts."""
-_GROUPED = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
 
 
 def with_quantized_weights(graph: RankGraph, weights: Mapping[str, torch.Tensor]) -> RankGraph:
@@ -87,7 +87,7 @@ def _product(op: Op, find: Callable[[Value], QuantizedWeight | None]) -> Op | No
         return op.replace(
             target=LOOKUP, args=args | {"start": op.get("start", 0), "rows": op.get("rows", table.shape[0])}
         )
-    if op.kind in _GROUPED and [each.ndim for each in inputs] == [2, 3, 1]:
+    if is_grouped_matmul(op):
         if (weight := find(inputs[1])) is None or not weight.is_transposed or op.get("out_dtype"):
             return None
         args = {"x": inputs[0], "weight": weight.packed, "ends": inputs[2]}

@@ -26,6 +26,7 @@ from meshwright.weights.lazy import become
 from meshwright.weights.names import named_weights
 from meshwright.weights.shard import Shard, shard_in
 from meshwright.weights.sources import select
+from meshwright.weights.swap import substitute
 
 _MERGING = "merging an adapter"
 
@@ -75,8 +76,7 @@ def _dequantize(module: torch.nn.Module, weights: Iterable[torch.Tensor]) -> Non
             own = dense[id(weight)] = torch.nn.Parameter(weight.to_dense(), requires_grad=False)
         if shard := shard_in(weight):
             mark(own, shard)
-    for table in map(torch_compat.parameter_table, module.modules()):
-        table.update({name: dense[id(each)] for name, each in table.items() if id(each) in dense})
+    substitute(module, dense)
 
 
 class _Before(NamedTuple):

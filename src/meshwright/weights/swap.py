@@ -45,7 +45,12 @@ def replace_weights(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]
         elif new is not old:
             torch_compat.swap_contents(old, new)
             vars(old).update(attributes)
+    substitute(module, others)
+    refresh_recurrent_layers(module)
+
+
+def substitute(module: torch.nn.Module, by_id: Mapping[int, Any]) -> None:
+    """Puts other tensors in every place of the weights with these ids."""
     for part in module.modules():
         for table in torch_compat.weight_tables(part):
-            table.update({name: others[id(old)] for name, old in table.items() if id(old) in others})
-    refresh_recurrent_layers(module)
+            table.update({name: by_id[id(old)] for name, old in table.items() if id(old) in by_id})

@@ -15,17 +15,16 @@ from meshwright.backends.rewriting import delegated, each_replaced
 from meshwright.lowering.codegen import register_intrinsic
 from meshwright.lowering.rank_graph import RankGraph
 from meshwright.sharding.op import Op, from_name
+from meshwright.sharding.rules.matmul import is_grouped_matmul
 from meshwright.torch_compat import is_observed
 
 FEWEST_ELEMENTS = 1 << 14
 """In a matrix. With fewer, the way to our code takes longer than torch's product."""
-_GROUPED = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
 
 
 def with_own_products(graph: RankGraph, multiply: Multiply, trains: bool) -> RankGraph:
     def redirected(op: Op) -> list[Op]:
-        is_grouped = op.kind in _GROUPED and [each.ndim for each in op.inputs] == [2, 3, 1]
-        if is_grouped and len(op.args) == 3 and not (trains or op.needs):
+        if is_grouped_matmul(op) and len(op.args) == 3 and not (trains or op.needs):
             return [delegated(op, _Experts(multiply))]
         return [_as_linear(op, multiply)]
 

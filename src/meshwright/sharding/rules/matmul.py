@@ -51,6 +51,12 @@ def einsum(op: Op) -> Rule:
     return labelled(op, labels, summed=summed)
 
 
+def is_grouped_matmul(op: Op) -> bool:
+    """Of rows, a matrix for each expert, and the offsets."""
+    is_grouped = op.kind in ("aten._grouped_mm", "transformers.grouped_mm_fallback")
+    return is_grouped and [value.ndim for value in op.inputs] == [2, 3, 1]
+
+
 @rule("_grouped_mm transformers::grouped_mm_fallback")
 def grouped_matmul(op: Op) -> Rule:
     """Rows sorted by expert, times each expert's matrix. Row offsets tie the rows and the experts."""
